@@ -1,0 +1,1 @@
+"""Scheduled tasks, right in every time zone and once per instant across a fleet."""
