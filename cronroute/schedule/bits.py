@@ -1,0 +1,19 @@
+"""Sets of small numbers as integers: bit n is set when n is a member."""
+
+
+def span(first: int, last: int, step: int = 1) -> int:
+    """The set of first, first + step, ... up to last."""
+    count = (last - first) // step + 1
+    return ((1 << count * step) - 1) // ((1 << step) - 1) << first
+
+
+def lowest(bits: int) -> int:
+    return (bits & -bits).bit_length() - 1
+
+
+def members(bits: int) -> tuple[int, ...]:
+    found = []
+    while bits:
+        found.append(lowest(bits))
+        bits &= bits - 1
+    return tuple(found)

@@ -1,0 +1,86 @@
+"""When a zone's clocks change. All times are whole seconds since the epoch."""
+
+from __future__ import annotations
+
+from datetime import UTC, date, datetime, timedelta, tzinfo
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    V = TypeVar("V")
+    # The first instant on the new clock, the offset before it, and the offset from then on.
+    Change = tuple[int, int, int]
+
+DAY = 86400
+SECOND = timedelta(seconds=1)
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def per_zone(compute: Callable[..., V], limit: int) -> Callable[..., V]:
+    """Remember a function of a zone and more. Some tzinfos can't be hashed, so this goes by id."""
+    kept: dict[tuple[object, ...], tuple[V, tzinfo]] = {}
+
+    def remembered(zone: tzinfo, *rest: object) -> V:
+        entry = kept.get((id(zone), rest))
+        if entry is None:
+            if len(kept) >= limit:
+                kept.clear()
+            # Holding the zone keeps its id from being used again.
+            entry = kept[id(zone), rest] = compute(zone, *rest), zone
+        return entry[0]
+
+    return remembered
+
+
+def year_start(year: int) -> int:
+    return (date(year, 1, 1).toordinal() - EPOCH.toordinal()) * DAY
+
+
+def offset_at(zone: tzinfo, instant: int) -> int:
+    offset = (EPOCH + timedelta(0, instant)).astimezone(zone).utcoffset()
+    return offset // SECOND if offset else 0
+
+
+def _change_between(zone: tzinfo, start: int, end: int) -> Change:
+    """The one change in a short stretch. With none, both offsets are the same."""
+    before, after = offset_at(zone, start), offset_at(zone, end)
+    while before != after and end - start > 1:
+        middle = (start + end) // 2
+        if offset_at(zone, middle) == before:
+            start = middle
+        else:
+            end = middle
+    return end, before, after
+
+
+_around_day = per_zone(
+    lambda zone, day: _change_between(zone, (day - 1) * DAY, (day + 2) * DAY), 4096
+)
+
+
+def change_near(zone: tzinfo, moment: int) -> Change:
+    """The change within a day or so. No clock moves by more than a day, or twice in three."""
+    return (moment, 0, 0) if zone is UTC else _around_day(zone, moment // DAY)
+
+
+def _list_changes(zone: tzinfo, year: int) -> list[Change]:
+    start, end = year_start(year) - 1, year_start(year + 1) - 1
+    # No zone has gone back to an offset within six days of leaving it.
+    marks = [*range(start, end, 6 * DAY), end]
+    offsets = [offset_at(zone, mark) for mark in marks]
+    return [
+        _change_between(zone, marks[i - 1], marks[i])
+        for i in range(1, len(marks))
+        if offsets[i - 1] != offsets[i]
+    ]
+
+
+_in_year = per_zone(_list_changes, 16384)
+
+
+def changes(zone: tzinfo, years: range) -> list[Change]:
+    if zone.utcoffset(None) is not None:
+        return []
+    return [change for year in years for change in _in_year(zone, year)]

@@ -1,0 +1,236 @@
+"""Reading one field of an expression into a set of bits."""
+
+from __future__ import annotations
+
+from cronroute.errors import InvalidCron
+from cronroute.schedule.bits import lowest, span
+from cronroute.schedule.dialects import Dialect
+from cronroute.schedule.memo import Memo
+from cronroute.schedule.months import (
+    ALL_WEEKDAYS,
+    DAYS_PICKED,
+    FINAL,
+    LAST,
+    NEAREST,
+    SATURDAY,
+    WEEKDAYS_PICKED,
+)
+from cronroute.schedule.text import quote
+
+UNITS = ("second", "minute", "hour", "day", "month", "weekday", "year")
+FIRST_YEAR = 1970
+NAMES = {
+    "month": "JANUARY FEBRUARY MARCH APRIL MAY JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER",
+    "weekday": "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY",
+}
+
+
+class Field:
+    """One field, shared by every schedule that spells it the same way."""
+
+    __slots__ = ("bits", "entry", "picked", "starred", "suffices")
+
+    bits: int
+    entry: tuple[int, int]  # the value that a search meets first, backward and forward
+    starred: bool  # it starts with `*`
+    picked: tuple[int, ...]  # day fields: the days that it picks in each shape of month
+    suffices: bool  # day fields: it combines with the other one by OR
+
+
+class FieldReader:
+    """Reads one unit's field in one dialect."""
+
+    def __init__(self, unit: str, dialect: Dialect) -> None:
+        self.unit, self.dialect = unit, dialect
+        self.low, self.high = {
+            "hour": (0, 23),
+            "day": (1, 31),
+            "month": (1, 12),
+            "weekday": (dialect.sunday, 7),
+            "year": (FIRST_YEAR, dialect.last_year),
+        }.get(unit, (0, 59))
+        self.size = 7 if unit == "weekday" else self.high - self.low + 1
+        self.longest_step = self.size if dialect.whole_steps else self.size - 1
+        full_names = NAMES.get(unit, "").split()
+        self.names = tuple(name[:3] for name in full_names)
+        self.numbers = {
+            spelling: number
+            for number, name in enumerate(full_names, self.low)
+            for spelling in (name, name[:3])
+        }
+        self.picks = {"day": DAYS_PICKED, "weekday": WEEKDAYS_PICKED}.get(unit)
+        self.items = Memo(self.read_item)
+        self.fields = Memo(self.read)
+
+    def refuse(self, text: str, why: str) -> InvalidCron:
+        name = {"day": "day-of-month", "weekday": "day-of-week"}.get(self.unit, self.unit)
+        return InvalidCron(f"in the {name} field, {quote(text, 30)} {why}")
+
+    def require(self, syntax: str, text: str) -> None:
+        if syntax not in self.dialect.syntax:
+            raise self.refuse(text, f"is not something the {self.dialect.name} dialect has")
+
+    def read(self, text: str) -> Field:
+        field = Field()
+        field.starred = text[0] == "*"
+        if self.picks is None:
+            bits = self.read_list(text)
+        else:
+            bits, field.suffices = self.read_days(text)
+            field.picked = self.picks[bits]
+        field.bits = bits
+        field.entry = bits.bit_length() - 1, lowest(bits)
+        return field
+
+    def read_days(self, text: str) -> tuple[int, bool]:
+        if text == "?":
+            self.require("?", text)
+            return self.items["*"], False
+        if text[0] == "+" and self.unit == "weekday":
+            self.require("+", text)
+            return self.read_list(text[1:]), False
+        is_open = text[0] == "*" if self.dialect.star_means_and else text == "*"
+        return self.read_list(text), not is_open
+
+    def read_list(self, text: str) -> int:
+        items = text.split(",")
+        if "" in items:
+            raise self.refuse(text, "has an empty item: write a list as 1,2,3, with no spaces")
+        bits = 0
+        for item in items:
+            bits |= self.items[item]
+        if len(items) > 1 and self.dialect.name != "standard":
+            self.check_listable(text, items)
+        return bits
+
+    def check_listable(self, text: str, items: list[str]) -> None:
+        kinds = {self.term(item.upper())[0] or ("*" if item == "*" else "") for item in items}
+        plain_with_term = self.unit == "weekday" and "" in kinds and kinds - {"", "*"}
+        if plain_with_term or not kinds - {""} <= self.dialect.listable:
+            why = f"can't be a list in the {self.dialect.name} dialect: *, L, W and # stand alone"
+            raise self.refuse(text, why)
+
+    def read_item(self, typed: str) -> int:
+        if not typed.isascii():
+            raise self.refuse(typed, "is not plain ASCII: retype its digits, dashes and stars")
+        item = typed.upper()
+        kind, term = self.term(item)
+        if kind:
+            self.require(kind, item)
+            return 1 << term
+        bits = self.read_range(item)
+        if self.unit == "weekday":
+            bits >>= self.dialect.sunday
+            return (bits | bits >> 7) & ALL_WEEKDAYS
+        return bits
+
+    def read_range(self, item: str) -> int:
+        dialect = self.dialect
+        base, slash, _ = item.partition("/")
+        step = self.step(item) if slash else 1
+        if base == "*":
+            return span(self.low, self.low + self.size - 1, step)
+        start, dash, end = base.partition("-")
+        first = self.number(start, item)
+        if not dash:
+            top = dialect.last_weekday if self.unit == "weekday" else self.high
+            return span(first, max(first, top) if slash else first, step)
+        last = self.number(end, item)
+        if self.unit == "weekday" and last == 0 < first and dialect.sunday_ends_range:
+            last = 7
+        if first == last and not dialect.equal_ends and self.unit != "year":
+            raise self.refuse(item, f"is every {self.unit} to {dialect.name}: write {start} or *")
+        if first <= last:
+            return span(first, last, step)
+        if self.unit == "year":
+            raise self.refuse(item, f"runs backward: write {last}-{first}")
+        values = [(n - self.low) % self.size + self.low for n in range(first, last + self.size + 1)]
+        if dialect.wraps_with_step if slash else dialect.wraps:
+            return sum(1 << value for value in set(values[::step]))
+        raise self.refuse(item, f"runs backward: write {self.unwrapped(values, step, start)}")
+
+    def unwrapped(self, values: list[int], step: int, start: str) -> str:
+        """A list that says what a reversed range was meant to."""
+        words = [self.names[n - self.low] if start.isalpha() else str(n) for n in values]
+        if step > 1:
+            return ",".join(words[::step])
+        turn = values.index(self.low)
+        halves = [half for half in (words[:turn], words[turn:]) if half]
+        return ",".join(f"{half[0]}-{half[-1]}" if half[1:] else half[0] for half in halves)
+
+    def step(self, item: str) -> int:
+        base, _, text = item.partition("/")
+        name = self.dialect.name
+        if not text.isdigit() or int(text) == 0:
+            raise self.refuse(item, "needs a whole number above 0 after the slash, as in */5")
+        if not base:
+            raise self.refuse(item, f"has nothing before the slash: write *{item[:10]}")
+        if self.unit == "weekday" and not self.dialect.weekday_steps:
+            raise self.refuse(item, f"has a step, which {name} doesn't take here: list the days")
+        if base[0].isalpha() and not self.dialect.named_steps:
+            raise self.refuse(item, f"has a step after a name, which {name} may ignore: list them")
+        if int(text) > self.longest_step:
+            raise self.refuse(
+                item,
+                f"would not run every {text[:10]} {self.unit}s, as a step starts again with its "
+                f"field: use a step of at most {self.longest_step}, step the next larger field, "
+                "or split it into several schedules",
+            )
+        return int(text)
+
+    def number(self, text: str, item: str) -> int:
+        number = int(text) if text.isdigit() else self.numbers.get(text)
+        if number is not None and self.low <= number <= self.high:
+            return number
+        if item[0] == "*" and item[1:].isdigit():
+            raise self.refuse(item, f"has no slash: write */{item[1:10]}")
+        if text == "?":
+            raise self.refuse(item, "can only stand alone, in a day field: write *")
+        allowed = f"{self.low}-{self.high}"
+        if self.names:
+            allowed += f" or {self.names[0]}-{self.names[-1]}"
+        fault = "is not a value, range or step" if number is None else "is out of range"
+        raise self.refuse(item, f"{fault}: use {allowed}")
+
+    def term(self, item: str) -> tuple[str, int]:
+        """The kind and the bit of a calendar term. Any other item has no kind."""
+        if self.unit == "day" and ("L" in item or "W" in item):
+            return self.day_term(item)
+        if self.unit == "weekday" and ("L" in item or "#" in item):
+            return self.weekday_term(item)
+        return "", 0
+
+    def day_term(self, item: str) -> tuple[str, int]:
+        if item[0] == "W" and "Wn" in self.dialect.syntax:
+            item = item[1:] + "W"
+        base = item.removesuffix("W")
+        suffix, nearest = ("", 0) if base == item else ("W", NEAREST)
+        if base == "L":
+            return "L" + suffix, LAST + nearest
+        if base[:2] == "L-" and base[2:].isdigit() and int(base[2:]) <= 30:
+            return "L-n" + suffix, LAST + nearest + int(base[2:])
+        if base.isdigit():
+            return "nW", NEAREST + self.number(base, item)
+        raise self.refuse(item, "is not a calendar term: write L, L-1 to L-30, LW, or 1W to 31W")
+
+    def weekday_term(self, item: str) -> tuple[str, int]:
+        if item == "L":
+            if "L=SAT" not in self.dialect.syntax:
+                raise self.refuse(item, "needs a weekday: write FRIL for the last Friday, or SAT")
+            return "L=SAT", SATURDAY
+        if item[0] == "L" and "Ld" in self.dialect.syntax:
+            item = item[1:] + "L"
+        day, sign, nth = item.partition("#")
+        if not sign:
+            day, nth = item[:-1], item[-1]
+        if not day.isalnum() or day[0] == "L" or nth not in ("1", "2", "3", "4", "5", "L"):
+            why = "is not a calendar term: write one weekday and then L or #1 to #5, as in FRI#2"
+            raise self.refuse(item, why)
+        weekday = (self.number(day, item) - self.dialect.sunday) % 7
+        return ("dL", FINAL + weekday) if nth == "L" else ("d#n", 7 * int(nth) + weekday)
+
+
+# A dialect's readers, in the order of UNITS.
+READERS: Memo[Dialect, list[FieldReader]] = Memo(
+    lambda dialect: [FieldReader(unit, dialect) for unit in UNITS]
+)

@@ -1,0 +1,164 @@
+"""Decades of runs as a few bit sets, so that whole schedules can be compared at once.
+
+A timetable maps a set of times of the UTC day to the set of days on which they run. Day 0 is
+the first of `years`. Offsets move runs across either end, so the outer two years are margins.
+"""
+
+from __future__ import annotations
+
+from cronroute.schedule.bits import members, span
+from cronroute.schedule.changes import DAY, changes, offset_at, per_zone, year_start
+from cronroute.schedule.memo import Memo
+from cronroute.schedule.months import SHAPE, SHAPES
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from datetime import tzinfo
+
+    from cronroute.schedule.pattern import Pattern
+
+    Timetable = dict[int, int]
+
+# 28 years hold every arrangement of weekdays and leap days.
+PRESENT = range(2025, 2055)
+
+
+def inner_days(years: range) -> int:
+    """The days of all but the margins."""
+    origin = year_start(years[0])
+    return span((year_start(years[1]) - origin) // DAY, (year_start(years[-1]) - origin) // DAY - 1)
+
+
+def own_years(years: int) -> range:
+    """The span of a year field, with margins."""
+    return range((years & -years).bit_length() - 2, years.bit_length() + 1)
+
+
+def _lay_out(key: tuple[tuple[int, ...], int, range]) -> int:
+    picked, months, years = key
+
+    def one_year(shapes: tuple[int, ...]) -> tuple[int, int]:
+        days = length = 0
+        for month in range(1, 13):
+            if months >> month & 1:
+                days |= picked[shapes[month]] >> 1 << length
+            length += SHAPES[shapes[month]][0]
+        return days, length
+
+    kinds, total = Memo(one_year), 0
+    for year in reversed(years):
+        days, length = kinds[SHAPE[year % 400]]
+        total = total << length | days
+    return total
+
+
+# (the days picked in each shape of month, the months, the years) -> the days of those years
+DAYS_OF = Memo(_lay_out, 1024)
+ALL_MONTHS = span(1, 12)
+WHOLE = tuple(span(1, length) for length, _ in SHAPES)
+
+
+def local_days(pattern: Pattern, years: range) -> int:
+    """The dates on which it runs, on its own clock."""
+    by_date = DAYS_OF[pattern.days.picked, ALL_MONTHS, years]
+    by_weekday = DAYS_OF[pattern.weekdays.picked, ALL_MONTHS, years]
+    days = by_date | by_weekday if pattern.either_day else by_date & by_weekday
+    days &= DAYS_OF[WHOLE, pattern.months.bits, years]
+    return days & _YEAR_DAYS[pattern.years, years] if pattern.years else days
+
+
+def _year_days(key: tuple[int, range]) -> int:
+    allowed, years = key
+    origin = year_start(years[0])
+    return sum(
+        span((year_start(year) - origin) // DAY, (year_start(year + 1) - origin) // DAY - 1)
+        for year in years
+        if allowed >> year & 1
+    )
+
+
+_YEAR_DAYS = Memo(_year_days, 256)
+_SPREAD: Memo[tuple[int, int], int] = Memo(
+    lambda key: sum(1 << value * key[1] for value in members(key[0])), 1024
+)
+
+
+def local_times(pattern: Pattern, unit: int) -> int:
+    """Its times of day, one bit a minute (`unit` 60) or a second (`unit` 1)."""
+    minutes = pattern.minutes.bits * _SPREAD[pattern.hours.bits, 60]
+    if unit == 60:
+        return minutes
+    in_hour = pattern.seconds.bits * _SPREAD[pattern.minutes.bits, 60]
+    return sum(in_hour << hour * 3600 for hour in members(pattern.hours.bits))
+
+
+def _split_by_day(start: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """A stretch of wall time as (from, until, days): part of a day, whole days, part of a day."""
+    (first, since), (last, until) = divmod(start, DAY), divmod(end, DAY)
+    if first == last:
+        yield since, until, 1 << first
+    else:
+        yield since, DAY, 1 << first
+        yield 0, DAY, (1 << last) - (2 << first)
+        yield 0, until, 1 << last
+
+
+def _map_clock(
+    zone: tzinfo, years: range, follows_clock: bool
+) -> dict[tuple[int, int, int, bool], int]:
+    """`search.seek`'s rule for whole stretches of wall time.
+
+    The keys are (from, until, offset, is_gap) in seconds of the local day, and the values are
+    the days on which that holds. All the times in a gap run at `from - offset`.
+    """
+    origin = year_start(years[0])
+    parts: dict[tuple[int, int, int, bool], int] = {}
+
+    def add(start: int, end: int, offset: int, is_gap: bool) -> None:
+        for since, until, days in _split_by_day(max(start, 0), max(end, 0)):
+            if days and since < until:
+                # A gap that crosses midnight is further from its change on its second day.
+                late = (days.bit_length() - 1) * DAY + since - start if is_gap else 0
+                key = since, until, offset + late, is_gap
+                parts[key] = parts.get(key, 0) | days
+
+    start, offset = 0, offset_at(zone, origin - 1)
+    for instant, before, offset in changes(zone, years):
+        left, resumed = instant - origin + before, instant - origin + offset
+        add(start, left, before, False)
+        if not follows_clock and left < resumed:
+            add(left, resumed, before, True)
+        start = resumed if follows_clock else max(left, resumed)
+    add(start, max(start, year_start(years[-1] + 1) - origin), offset, False)
+    return parts
+
+
+clock_map = per_zone(_map_clock, 256)
+
+
+def timetable(pattern: Pattern, zone: tzinfo, years: range, unit: int) -> Timetable:
+    """Its runs in UTC. `unit` may be 60 only if `whole_minutes` says so."""
+    table: Timetable = {}
+    own_days, own_times = local_days(pattern, years), local_times(pattern, unit)
+    width = DAY // unit
+    whole_day = (1 << width) - 1
+    for (since, until, offset, is_gap), days in clock_map(
+        zone, years, pattern.follows_clock
+    ).items():
+        days &= own_days
+        times = days and own_times & ((1 << until // unit) - (1 << since // unit))
+        if times:
+            times = (1 << since // unit if is_gap else times) << 2 * width - offset // unit
+            for shift in range(-2, 2):
+                if part := times >> (shift + 2) * width & whole_day:
+                    table[part] = table.get(part, 0) | days << 2 + shift >> 2
+    return table
+
+
+def whole_minutes(pattern: Pattern, zone: tzinfo, years: range) -> bool:
+    """Whether every run is on a minute of UTC."""
+    return pattern.seconds.bits == 1 and not any(
+        since % 60 or until % 60 or offset % 60
+        for since, until, offset, _ in clock_map(zone, years, pattern.follows_clock)
+    )

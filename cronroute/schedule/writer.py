@@ -1,0 +1,123 @@
+"""From sets of values to an expression in any dialect."""
+
+from __future__ import annotations
+
+from cronroute.errors import InvalidCron
+from cronroute.schedule.bits import lowest, members, span
+from cronroute.schedule.fields import READERS, UNITS
+from cronroute.schedule.months import ALL_DAYS, ALL_WEEKDAYS, FINAL, day_text, weekday_text
+from cronroute.schedule.parser import PARSERS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cronroute.schedule.dialects import Dialect
+    from cronroute.schedule.fields import FieldReader
+    from cronroute.schedule.pattern import Pattern
+
+
+def write(pattern: Pattern, dialect: Dialect) -> str:
+    """The pattern in a dialect. The InvalidCron says what the dialect lacks."""
+    times = [pattern.seconds.bits, pattern.minutes.bits, pattern.hours.bits]
+    dates = [pattern.days.bits, pattern.months.bits, pattern.weekdays.bits, pattern.years]
+    text = write_bits(times + dates, dialect, pattern.either_day, pattern.follows_clock)
+    PARSERS[dialect](text)  # the reader knows which terms the dialect has, and where
+    return text
+
+
+def write_bits(bits: list[int], dialect: Dialect, either_day: bool, follows_clock: bool) -> str:
+    """An expression for one set of bits a unit, in the order of UNITS."""
+    readers = dict(zip(UNITS, READERS[dialect], strict=True))
+    sets = dict(zip(UNITS, bits, strict=True))
+    needed = {"second"} if sets["second"] != 1 else set()
+    needed |= {"year"} if sets["year"] else set()
+    layout = next((form.split() for form in dialect.layouts if needed <= {*form.split()}), None)
+    if layout is None:
+        missing = sorted(needed - {*dialect.layouts[-1].split()})
+        raise InvalidCron(f"it has no {' or '.join(missing)} field")
+
+    words = {unit: _spell(sets[unit], readers[unit], True) for unit in ("second", "month")}
+    words["year"] = _spell(sets["year"], readers["year"], False) if sets["year"] else "*"
+    # A leading star in these two decides what happens when the clocks change.
+    for unit in ("minute", "hour"):
+        words[unit] = _spell(sets[unit], readers[unit], follows_clock)
+    if follows_clock:
+        _force_star(words, ("minute", "hour"), sets, readers)
+    _write_days(words, sets, readers, either_day)
+    text = " ".join(words[unit] for unit in layout)
+    return f"{dialect.wrapper}({text})" if dialect.wrapper else text
+
+
+def _write_days(
+    words: dict[str, str], sets: dict[str, int], readers: dict[str, FieldReader], either_day: bool
+) -> None:
+    dialect = readers["day"].dialect
+    any_day = sets["day"] & ALL_DAYS == ALL_DAYS
+    any_weekday = sets["weekday"] & ALL_WEEKDAYS == ALL_WEEKDAYS
+    if either_day and (any_day or any_weekday):
+        any_day = any_weekday = True
+    both = not any_day and not any_weekday
+    words["day"] = "*" if any_day else _spell(sets["day"], readers["day"], not both)
+    words["weekday"] = "*" if any_weekday else _spell(sets["weekday"], readers["weekday"], False)
+    if dialect.one_day_field:
+        if both:
+            raise InvalidCron("it can't restrict both the day of the month and the day of the week")
+        words["weekday" if any_weekday else "day"] = "?"
+    elif both and not either_day:
+        if "+" in dialect.syntax:
+            words["weekday"] = "+" + words["weekday"]
+        elif not (dialect.star_means_and and _force_star(words, ("day", "weekday"), sets, readers)):
+            raise InvalidCron("it can't require both the day of the month and the day of the week")
+
+
+def _force_star(
+    words: dict[str, str],
+    units: tuple[str, str],
+    sets: dict[str, int],
+    readers: dict[str, FieldReader],
+) -> bool:
+    """Make one of two fields start with a star, as `*/20,7` does, if its values allow."""
+    if any(words[unit][0] == "*" for unit in units):
+        return True
+    for unit in units:
+        reader = readers[unit]
+        for step in range(2, reader.longest_step + 1):
+            stepped = reader.items[f"*/{step}"]
+            if sets[unit] & stepped == stepped:
+                rest = sets[unit] & ~stepped
+                words[unit] = f"*/{step}" + (f",{_spell(rest, reader, False)}" if rest else "")
+                return True
+    return False
+
+
+def _spell(bits: int, reader: FieldReader, star: bool) -> str:
+    """One field, with a leading star only if `star` allows it."""
+    if reader.unit == "weekday":
+        terms = [_weekday_term(term, reader) for term in members(bits & ~ALL_WEEKDAYS)]
+        return ",".join(_ranges(bits & ALL_WEEKDAYS, reader.names) + terms)
+    if reader.unit == "day" and bits > ALL_DAYS:
+        return ",".join(_ranges(bits & ALL_DAYS) + [*map(day_text, members(bits & ~ALL_DAYS))])
+    values = members(bits)
+    if len(values) > 1:
+        first, last, step = values[0], values[-1], values[1] - values[0]
+        if star and bits == span(reader.low, reader.high, step):
+            return "*" if step == 1 else f"*/{step}"
+        if step > 1 and len(values) > 4 and bits == span(first, last, step):
+            return f"{first}-{last}/{step}"
+    return ",".join(_ranges(bits))
+
+
+def _weekday_term(term: int, reader: FieldReader) -> str:
+    if term >= FINAL and "Ld" in reader.dialect.syntax:
+        return f"L{term - FINAL}"
+    return weekday_text(term, reader.names)
+
+
+def _ranges(bits: int, names: tuple[str, ...] = ()) -> list[str]:
+    items = []
+    while bits:
+        first = lowest(bits)
+        last = lowest(bits + (1 << first)) - 1
+        ends = [names[value] if names else str(value) for value in sorted({first, last})]
+        items.append(("-" if last - first > 1 else ",").join(ends))
+        bits &= -2 << last
+    return items
