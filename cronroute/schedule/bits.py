@@ -3,6 +3,8 @@
 
 def span(first: int, last: int, step: int = 1) -> int:
     """The set of first, first + step, ... up to last."""
+    if step == 1:
+        return (2 << last) - (1 << first)
     count = (last - first) // step + 1
     return ((1 << count * step) - 1) // ((1 << step) - 1) << first
 

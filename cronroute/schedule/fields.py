@@ -20,7 +20,8 @@ from cronroute.schedule.text import quote
 UNITS = ("second", "minute", "hour", "day", "month", "weekday", "year")
 FIRST_YEAR = 1970
 NAMES = {
-    "month": "JANUARY FEBRUARY MARCH APRIL MAY JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER",
+    "month": "JANUARY FEBRUARY MARCH APRIL MAY JUNE "
+    "JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER",
     "weekday": "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY",
 }
 

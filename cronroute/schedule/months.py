@@ -20,11 +20,12 @@ LAST, NEAREST = 32, 64
 # In the weekday field: d#n is 7 * n + d, and dL is FINAL + d.
 FINAL = 42
 
-ALL_DAYS, ALL_WEEKDAYS = span(1, 31), span(0, 6)
+ALL_DAYS, ALL_MONTHS, ALL_WEEKDAYS = span(1, 31), span(1, 12), span(0, 6)
 SATURDAY, SUNDAY = 6, 0
 
 SHAPES = [(length, starts_on) for starts_on in range(7) for length in (28, 29, 30, 31)]
-UP_TO_28, UP_TO_29, UP_TO_30 = span(1, 28), span(1, 29), span(1, 30)
+WHOLE = tuple(span(1, length) for length, _ in SHAPES)
+UP_TO_28, UP_TO_29, UP_TO_30 = WHOLE[:3]
 
 
 def _shapes_of_year(kind: tuple[bool, int]) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from cronroute.schedule.bits import members, span
 from cronroute.schedule.changes import DAY, changes, offset_at, per_zone, year_start
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import SHAPE, SHAPES
+from cronroute.schedule.months import ALL_MONTHS, SHAPE, SHAPES, WHOLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,8 +55,6 @@ def _lay_out(key: tuple[tuple[int, ...], int, range]) -> int:
 
 # (the days picked in each shape of month, the months, the years) -> the days of those years
 DAYS_OF = Memo(_lay_out, 1024)
-ALL_MONTHS = span(1, 12)
-WHOLE = tuple(span(1, length) for length, _ in SHAPES)
 
 
 def local_days(pattern: Pattern, years: range) -> int:

@@ -24,8 +24,13 @@ def write(pattern: Pattern, dialect: Dialect) -> str:
     return text
 
 
-def write_bits(bits: list[int], dialect: Dialect, either_day: bool, follows_clock: bool) -> str:
-    """An expression for one set of bits a unit, in the order of UNITS."""
+def write_bits(
+    bits: list[int], dialect: Dialect, either_day: bool, follows_clock: bool | None
+) -> str:
+    """An expression for one set of bits a unit, in the order of UNITS.
+
+    `follows_clock` is None where the clocks never change.
+    """
     readers = dict(zip(UNITS, READERS[dialect], strict=True))
     sets = dict(zip(UNITS, bits, strict=True))
     needed = {"second"} if sets["second"] != 1 else set()
@@ -39,7 +44,7 @@ def write_bits(bits: list[int], dialect: Dialect, either_day: bool, follows_cloc
     words["year"] = _spell(sets["year"], readers["year"], False) if sets["year"] else "*"
     # A leading star in these two decides what happens when the clocks change.
     for unit in ("minute", "hour"):
-        words[unit] = _spell(sets[unit], readers[unit], follows_clock)
+        words[unit] = _spell(sets[unit], readers[unit], follows_clock is not False)
     if follows_clock:
         _force_star(words, ("minute", "hour"), sets, readers)
     _write_days(words, sets, readers, either_day)
@@ -95,7 +100,7 @@ def _spell(bits: int, reader: FieldReader, star: bool) -> str:
         terms = [_weekday_term(term, reader) for term in members(bits & ~ALL_WEEKDAYS)]
         return ",".join(_ranges(bits & ALL_WEEKDAYS, reader.names) + terms)
     if reader.unit == "day" and bits > ALL_DAYS:
-        return ",".join(_ranges(bits & ALL_DAYS) + [*map(day_text, members(bits & ~ALL_DAYS))])
+        return ",".join([*_ranges(bits & ALL_DAYS), *map(day_text, members(bits & ~ALL_DAYS))])
     values = members(bits)
     if len(values) > 1:
         first, last, step = values[0], values[-1], values[1] - values[0]

@@ -1,0 +1,236 @@
+"""A few UTC triggers that are due at every run of many schedules."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from copy import copy
+from datetime import UTC
+from functools import cache, lru_cache
+from itertools import combinations
+from typing import NamedTuple
+
+from cronroute.errors import ValidationError
+from cronroute.schedule.bits import members, span
+from cronroute.schedule.compare import subtract
+from cronroute.schedule.core import Schedule, parse_cron
+from cronroute.schedule.dialects import STANDARD, Dialect, find_dialect
+from cronroute.schedule.fields import READERS
+from cronroute.schedule.months import (
+    ALL_DAYS,
+    ALL_MONTHS,
+    ALL_WEEKDAYS,
+    DAYS_PICKED,
+    FINAL,
+    LAST,
+    NEAREST,
+    WEEKDAYS_PICKED,
+    WHOLE,
+    day_text,
+    weekday_text,
+)
+from cronroute.schedule.pattern import Pattern
+from cronroute.schedule.text import quote
+from cronroute.schedule.timetable import (
+    DAYS_OF,
+    PRESENT,
+    inner_days,
+    timetable,
+    whole_minutes,
+)
+from cronroute.schedule.writer import write_bits
+
+# Morocco's and Palestine's changes follow Ramadan, and are listed up to 2087.
+YEARS = range(PRESENT[0], 2118)
+# Work that compares every pair is done for at most this many triggers.
+FEW = 250
+
+
+class Trigger(NamedTuple):
+    """Sets of values. Each of the last three holds all of its days, so it needs only one."""
+
+    seconds: int
+    minutes: int
+    hours: int
+    months: int
+    days: int
+    weekdays: int
+    terms: int  # indexes into _terms(dialect)
+
+
+def propose_triggers(schedules: Iterable[Schedule], dialect: str, limit: int | None) -> list[str]:
+    """At most `limit` UTC expressions that cover every run from 2026 on, with few idle ticks."""
+    target = find_dialect(dialect)
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise ValidationError(f"limit is a whole number above 0, or None, not {quote(limit)}.")
+    has_seconds = "second" in target.layouts[-1]
+    found: set[Trigger] = set()
+    for schedule in dict.fromkeys(schedules):
+        for trigger in _triggers_for(schedule, target):
+            if trigger.seconds != 1 and not has_seconds:
+                raise ValidationError(
+                    f"{quote(str(schedule))} runs part-way through a minute, and {target.name} "
+                    "triggers have no seconds: move it to second 0, or run it with serve()."
+                )
+            found.add(trigger)
+
+    triggers = _join_alike(found)
+    while limit is not None and len(triggers) > max(limit, FEW):
+        triggers = sorted({_merge(*triggers[i : i + 2]) for i in range(0, len(triggers), 2)})
+    if len(triggers) <= FEW:
+        triggers = _merge_cheapest(_drop_covered(triggers, target), target, limit)
+        triggers = _drop_covered(triggers, target)
+    triggers.sort(key=lambda trigger: -_wake_ups(trigger, target))
+    return list(dict.fromkeys(_text(trigger, target) for trigger in triggers))
+
+
+def _simple_parts(pattern: Pattern) -> list[Pattern]:
+    """Patterns with no year and no OR that together cover this one."""
+    by_date, by_weekday = copy(pattern), copy(pattern)
+    by_date.years = by_weekday.years = 0
+    if not pattern.either_day:
+        return [by_date]
+    daily = parse_cron("@daily")._pattern
+    by_date.weekdays, by_weekday.days = daily.weekdays, daily.days
+    by_date.either_day = by_weekday.either_day = False
+    return [by_date, by_weekday]
+
+
+def _triggers_for(schedule: Schedule, dialect: Dialect) -> Iterator[Trigger]:
+    zone = schedule.timezone or UTC
+    for pattern in _simple_parts(schedule._pattern):
+        unit = 60 if whole_minutes(pattern, zone, YEARS) else 1
+        width = 3600 // unit
+        by_hour: dict[tuple[int, int], int] = defaultdict(int)
+        for times, days in timetable(pattern, zone, YEARS, unit).items():
+            for hour in range(24):
+                if in_hour := times >> hour * width & (1 << width) - 1:
+                    by_hour[hour, in_hour] |= days
+        for (hour, in_hour), days in by_hour.items():
+            if days := days & inner_days(YEARS):
+                yield Trigger(*_seconds_and_minutes(in_hour, unit), 1 << hour, *_fit(days, dialect))
+
+
+@lru_cache(256)
+def _seconds_and_minutes(in_hour: int, unit: int) -> tuple[int, int]:
+    if unit == 60:
+        return 1, in_hour
+    seconds = minutes = 0
+    for minute in range(60):
+        if in_minute := in_hour >> minute * 60 & span(0, 59):
+            seconds |= in_minute
+            minutes |= 1 << minute
+    return seconds, minutes
+
+
+@cache
+def _terms(dialect: Dialect) -> list[tuple[int, int]]:
+    """The dialect's calendar terms, each as a day field and a weekday field."""
+    _, _, _, day, _, weekday, _ = READERS[STANDARD]
+    return [
+        (1 << term, ALL_WEEKDAYS)
+        for term in (*range(LAST, LAST + 31), *range(NEAREST + 1, NEAREST + LAST + 31))
+        if day.term(day_text(term))[0] in dialect.syntax
+    ] + [
+        (ALL_DAYS, 1 << term)
+        for term in range(7, FINAL + 7)
+        if weekday.term(weekday_text(term))[0] in dialect.syntax
+    ]
+
+
+def _picked(days: int, weekdays: int) -> tuple[int, ...]:
+    return WEEKDAYS_PICKED[weekdays] if days == ALL_DAYS else DAYS_PICKED[days]
+
+
+@lru_cache(1024)
+def _fit(days: int, dialect: Dialect) -> tuple[int, int, int, int]:
+    """The months, days and weekdays that these days touch, and the terms that hold them all."""
+
+    def shared(picked: tuple[int, ...], months: int = ALL_MONTHS) -> int:
+        return days & DAYS_OF[picked, months, YEARS]
+
+    terms = enumerate(_terms(dialect))
+    return (
+        sum(1 << n for n in members(ALL_MONTHS) if shared(WHOLE, 1 << n)),
+        sum(1 << n for n in members(ALL_DAYS) if shared(DAYS_PICKED[1 << n])),
+        sum(1 << n for n in members(ALL_WEEKDAYS) if shared(WEEKDAYS_PICKED[1 << n])),
+        sum(1 << n for n, term in terms if shared(_picked(*term)) == days),
+    )
+
+
+@lru_cache(4096)
+def _day_fields(days: int, weekdays: int, terms: int, dialect: Dialect) -> tuple[int, int, int]:
+    """Of the ways to name those days, the one that picks fewest: its count and its two fields."""
+    ways = [(days, ALL_WEEKDAYS), (ALL_DAYS, weekdays)]
+    ways += [_terms(dialect)[n] for n in members(terms)]
+    return min((sum(map(int.bit_count, _picked(*way))), *way) for way in ways)
+
+
+def _wake_ups(trigger: Trigger, dialect: Dialect) -> int:
+    """How often it fires, on a scale that serves only for comparing."""
+    count = _day_fields(*trigger[4:], dialect)[0]
+    for bits in trigger[:4]:
+        count *= bits.bit_count()
+    return count
+
+
+def _text(trigger: Trigger, dialect: Dialect) -> str:
+    _, days, weekdays = _day_fields(*trigger[4:], dialect)
+    return write_bits([*trigger[:3], days, trigger.months, weekdays, 0], dialect, False, None)
+
+
+def _merge(a: Trigger, b: Trigger | None = None) -> Trigger:
+    b = b or a
+    values = (x | y for x, y in zip(a[:6], b[:6], strict=True))
+    return Trigger._make((*values, a.terms & b.terms))
+
+
+def _join_alike(triggers: Iterable[Trigger]) -> list[Trigger]:
+    """Join those that differ in one field of the time or in the month, which adds no wake-up."""
+    for field in (2, 1, 0, 3):
+        groups: dict[tuple[int, ...], Trigger] = {}
+        for trigger in triggers:
+            rest = trigger[:field] + trigger[field + 1 :]
+            groups[rest] = _merge(trigger, groups.get(rest))
+        triggers = groups.values()
+    return sorted(triggers)
+
+
+def _merge_cheapest(triggers: list[Trigger], dialect: Dialect, limit: int | None) -> list[Trigger]:
+    """Merge the pair that adds fewest wake-ups, while that is free or there are too many."""
+    left = {trigger: _wake_ups(trigger, dialect) for trigger in triggers}
+
+    def offer(a: Trigger, b: Trigger) -> tuple[int, Trigger, Trigger]:
+        return _wake_ups(_merge(a, b), dialect) - left[a] - left[b], a, b
+
+    offers = sorted(offer(a, b) for a, b in combinations(left, 2))
+    while offers:
+        added, a, b = heapq.heappop(offers)
+        if a not in left or b not in left:
+            continue
+        if added > 0 and (limit is None or len(left) <= limit):
+            break
+        del left[a], left[b]
+        merged = _merge(a, b)
+        left[merged] = _wake_ups(merged, dialect)
+        for other in left.keys() - {merged}:
+            heapq.heappush(offers, offer(merged, other))
+    return sorted(left)
+
+
+def _drop_covered(triggers: list[Trigger], dialect: Dialect) -> list[Trigger]:
+    """Leave out each trigger that the others cover between them, the busiest first."""
+    unit = 60 if all(trigger.seconds == 1 for trigger in triggers) else 1
+    tables = {}
+    for trigger in sorted(triggers, key=lambda trigger: -_wake_ups(trigger, dialect)):
+        pattern = parse_cron(_text(trigger, dialect), dialect=dialect.name)._pattern
+        tables[trigger] = timetable(pattern, UTC, PRESENT, unit)
+    for trigger in list(tables):
+        own = left = tables.pop(trigger)
+        for other, table in tables.items():
+            if other.minutes & trigger.minutes and other.hours & trigger.hours:
+                left = subtract(left, table)
+        if left:
+            tables[trigger] = own
+    return sorted(tables)
