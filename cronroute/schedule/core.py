@@ -7,22 +7,21 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from cronroute.errors import CronrouteError, InvalidCron, NoMoreRuns, ValidationError
 from cronroute.schedule.bits import members
 from cronroute.schedule.changes import EPOCH
-from cronroute.schedule.dialects import DIALECTS, STANDARD, Dialect, find_dialect
+from cronroute.schedule.dialects import DIALECTS, STANDARD, find_dialect
 from cronroute.schedule.meaning import meaning
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.months import LAST, day_text, weekday_text
-from cronroute.schedule.parser import PARSERS, explain, unwrap
-from cronroute.schedule.search import is_run, nearest, runs, seek
+from cronroute.schedule.parser import PARSERS, unwrap
+from cronroute.schedule.pattern import BACKWARD, FORWARD, Pattern
+from cronroute.schedule.search import is_run, nearest, place, runs, seek
 from cronroute.schedule.text import quote
 from cronroute.schedule.writer import write
-from cronroute.schedule.zones import NAMED, READY, resolve_zone, zone_name
+from cronroute.schedule.zones import NAMED, resolve_zone, zone_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Iterator
     from typing import Protocol, TypeAlias
-
-    from cronroute.schedule.pattern import Pattern
 
     class Builder(Protocol):
         def build(self) -> str: ...
@@ -36,13 +35,11 @@ class Schedule:
     It is immutable, and equal to any schedule that gives the same instants.
     """
 
-    __slots__ = ("_dialect", "_hash", "_pattern", "_text", "_zone")
+    __slots__ = ("_hash", "_pattern", "_zone")
 
-    def __init__(self, pattern: Pattern, zone: tzinfo | None, text: str, dialect: Dialect) -> None:
+    def __init__(self, pattern: Pattern, zone: tzinfo | None) -> None:
         self._pattern = pattern
         self._zone = zone
-        self._text = text
-        self._dialect = dialect
         self._hash: int | None = None
 
     @property
@@ -92,47 +89,46 @@ class Schedule:
 
     def next(self, after: datetime | None = None) -> datetime:
         """The first run strictly after `after`, which defaults to now."""
-        zone, start = _place(after, self._zone)
-        return nearest(self._pattern, zone, start, True) or self._ran_out("after", start)
+        return nearest(self._pattern, self._zone, after, FORWARD) or self._ran_out("after", after)
 
     def previous(self, before: datetime | None = None) -> datetime:
         """The last run strictly before `before`, which defaults to now."""
-        zone, start = _place(before, self._zone)
-        return nearest(self._pattern, zone, start, False) or self._ran_out("before", start)
+        return nearest(self._pattern, self._zone, before, BACKWARD) or self._ran_out(
+            "before", before
+        )
 
-    def _ran_out(self, side: str, start: datetime) -> datetime:
-        raise NoMoreRuns(f"{quote(str(self))} has no run {side} {start.isoformat()}.")
+    def _ran_out(self, side: str, start: datetime | None) -> datetime:
+        raise NoMoreRuns(f"{quote(str(self))} has no run {side} {start or 'now'}.")
 
     def iter(self, after: datetime | None = None, *, reverse: bool = False) -> Iterator[datetime]:
         """The runs strictly after `after`, or with `reverse` those before it, nearest first."""
-        return runs(self._pattern, *_place(after, self._zone), not reverse)
+        return runs(self._pattern, *place(after, self._zone), BACKWARD if reverse else FORWARD)
 
     def between(self, start: datetime, end: datetime) -> Iterator[datetime]:
         """The runs from `start` up to, but not including, `end`."""
-        zone, start = _place(start, self._zone)
+        zone, start = place(start, self._zone)
         # Distances from the epoch, as Python takes both copies of a repeated time to be equal.
-        return self._between(zone, start, _place(end, zone)[1] - EPOCH)
+        return self._between(zone, start, place(end, zone)[1] - EPOCH)
 
     def _between(self, zone: tzinfo, start: datetime, end: timedelta) -> Iterator[datetime]:
         if start - EPOCH < end and is_run(self._pattern, zone, start):
             yield start.astimezone(UTC).astimezone(zone)
-        for run in runs(self._pattern, zone, start, True):
+        for run in runs(self._pattern, zone, start, FORWARD):
             if run - EPOCH >= end:
                 return
             yield run
 
     def matches(self, instant: datetime) -> bool:
         """Whether `instant` is exactly a run, to the microsecond."""
-        zone, moment = _place(instant, self._zone)
-        return is_run(self._pattern, zone, moment)
+        return is_run(self._pattern, self._zone, instant)
 
     def next_timestamp(self, after: int) -> int | None:
         """`next` in whole epoch seconds, or None."""
-        return seek(self._pattern, self._zone or UTC, after + 1, True)
+        return seek(self._pattern, self._zone or UTC, after + 1, FORWARD)
 
     def previous_timestamp(self, before: int) -> int | None:
         """`previous` in whole epoch seconds, or None."""
-        return seek(self._pattern, self._zone or UTC, before - 1, False)
+        return seek(self._pattern, self._zone or UTC, before - 1, BACKWARD)
 
     def matches_timestamp(self, at: int) -> bool:
         """`matches` in whole epoch seconds."""
@@ -150,7 +146,7 @@ class Schedule:
             text = write(self._pattern, target)
             if target is STANDARD:
                 return self._zone_prefix() + text
-            if self._zone is not None and self != self._in(None):
+            if self._zone is not None and self != Schedule(self._pattern, None):
                 raise InvalidCron(
                     f"it can't name the zone {zone_name(self._zone)}. Convert the expression "
                     "without its zone and set the zone on the platform, or use handler.triggers()"
@@ -160,18 +156,15 @@ class Schedule:
             raise InvalidCron(message) from None
         return text
 
-    def _in(self, zone: tzinfo | None) -> Schedule:
-        return Schedule(self._pattern, zone, self._text, self._dialect)
-
     def _zone_prefix(self) -> str:
-        if self._zone is None or (self._zone is UTC and "=" not in self._text):
+        if self._zone is None or (self._zone is UTC and self._pattern.zone is None):
             return ""
         return f"CRON_TZ={zone_name(self._zone)} "
 
     def __str__(self) -> str:
-        if self._dialect is not STANDARD:
+        if self._pattern.dialect is not STANDARD:
             return self.to("standard")
-        words, _ = unwrap(self._text, STANDARD)
+        words, _ = unwrap(self._pattern.text, STANDARD)
         return self._zone_prefix() + " ".join(words).upper().replace("?", "*")
 
     def __repr__(self) -> str:
@@ -194,32 +187,11 @@ class Schedule:
         return hash(self) == hash(other) and self._meaning() == other._meaning()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpickle, (self._text, self._zone, self._dialect.name)
+        return _unpickle, (self._pattern.text, self._zone, self._pattern.dialect.name)
 
 
 def _unpickle(text: str, zone: tzinfo | None, dialect: str) -> Schedule:
-    return parse_cron(text, dialect=dialect)._in(zone)
-
-
-def _place(moment: datetime | None, zone: tzinfo | None) -> tuple[tzinfo, datetime]:
-    """The zone to work in, and the moment on its clock."""
-    if not isinstance(moment, datetime):
-        if moment is not None:
-            raise ValidationError(f"Expected a datetime, not {quote(moment)}.")
-        zone = zone or UTC
-        return zone, datetime.now(zone)
-    own = moment.tzinfo
-    if own is None:
-        zone = zone or UTC
-        return zone, datetime.combine(moment, moment.time(), zone)
-    if zone is None:
-        zone = own if type(own) in READY else resolve_zone(own)
-    if own is zone:
-        return zone, moment
-    try:
-        return zone, moment.astimezone(zone)
-    except OverflowError:  # datetime.min and datetime.max stand for "no limit"
-        return zone, moment.replace(tzinfo=zone)
+    return Schedule(_PATTERNS[dialect][text], zone)
 
 
 def _describe(schedule: Schedule, locale: str, use_24_hour: bool) -> str:
@@ -230,25 +202,22 @@ def _describe(schedule: Schedule, locale: str, use_24_hour: bool) -> str:
     return describe(schedule, locale, use_24_hour)
 
 
-def _reader(dialect: Dialect) -> Callable[[str], Schedule]:
-    def read(text: str) -> Schedule:
-        try:
-            pattern, zone = PARSERS[dialect](text)
-        except InvalidCron as fault:
-            raise explain(text, dialect, fault) from None
-        return Schedule(pattern, zone, text, dialect)
-
-    return read
+def _with_own_zone(pattern: Pattern) -> Schedule:
+    return Schedule(pattern, pattern.zone)
 
 
-_SEEN = {name: Memo(_reader(dialect), 10_000) for name, dialect in DIALECTS.items()}
-_SEEN_STANDARD = _SEEN["standard"]
+SEEN_LIMIT = 10_000
+_PATTERNS = {name: Memo(PARSERS[dialect], SEEN_LIMIT) for name, dialect in DIALECTS.items()}
+_STANDARD_PATTERNS = _PATTERNS["standard"]
+_SCHEDULES: Memo[str, Schedule] = Memo(
+    lambda text: _with_own_zone(_STANDARD_PATTERNS[text]), SEEN_LIMIT
+)
 
 
 def _bind(schedule: Schedule, zone: tzinfo) -> Schedule:
     own = schedule._zone
     if own is None:
-        return schedule._in(zone)
+        return Schedule(schedule._pattern, zone)
     if own is not zone and zone_name(own) != zone_name(zone):
         raise ValidationError(
             f"{quote(str(schedule))} has its own zone, {zone_name(own)}, "
@@ -257,8 +226,8 @@ def _bind(schedule: Schedule, zone: tzinfo) -> Schedule:
     return schedule
 
 
-_SEEN_IN_ZONE: Memo[tuple[str, str], Schedule] = Memo(
-    lambda key: _bind(_SEEN_STANDARD[key[0]], NAMED[key[1]]), 10_000
+_SCHEDULES_IN_ZONE: Memo[tuple[str, str], Schedule] = Memo(
+    lambda key: _bind(_SCHEDULES[key[0]], NAMED[key[1]]), SEEN_LIMIT
 )
 
 
@@ -268,16 +237,16 @@ def parse_cron(
     """Read an expression, a builder or a Schedule. `dialect` applies to strings only."""
     if type(expr) is str and dialect == "standard":
         if timezone is None:
-            return _SEEN_STANDARD[expr]
+            return _SCHEDULES[expr]
         if type(timezone) is str:
-            return _SEEN_IN_ZONE[expr, timezone]
-    seen = _SEEN[find_dialect(dialect).name]
+            return _SCHEDULES_IN_ZONE[expr, timezone]
+    patterns = _PATTERNS[find_dialect(dialect).name]
     if isinstance(expr, Schedule):
         schedule = expr
     elif isinstance(expr, str):
-        schedule = seen[str.__str__(expr)]
+        schedule = _with_own_zone(patterns[str.__str__(expr)])
     elif callable(getattr(expr, "build", None)) and isinstance(text := expr.build(), str):
-        schedule = _SEEN_STANDARD[text]
+        schedule = _SCHEDULES[text]
     else:
         raise InvalidCron(
             f"A cron expression is a string, a Schedule or a builder, not {quote(expr)}."
@@ -293,6 +262,17 @@ def next_run(
     dialect: str = "standard",
 ) -> datetime:
     """The first run strictly after `after`, which defaults to now."""
+    if type(expr) is str and dialect == "standard":  # the usual case needs no Schedule
+        pattern = _STANDARD_PATTERNS[expr]
+        if timezone is None:
+            run = nearest(pattern, pattern.zone, after, FORWARD)
+        elif pattern.zone is None:
+            zone = NAMED[timezone] if type(timezone) is str else resolve_zone(timezone)
+            run = nearest(pattern, zone, after, FORWARD)
+        else:
+            run = None
+        if run is not None:
+            return run
     return parse_cron(expr, timezone=timezone, dialect=dialect).next(after)
 
 

@@ -87,14 +87,12 @@ def propose_triggers(schedules: Iterable[Schedule], dialect: str, limit: int | N
 
 def _simple_parts(pattern: Pattern) -> list[Pattern]:
     """Patterns with no year and no OR that together cover this one."""
-    by_date, by_weekday = copy(pattern), copy(pattern)
-    by_date.years = by_weekday.years = 0
-    if not pattern.either_day:
-        return [by_date]
-    daily = parse_cron("@daily")._pattern
-    by_date.weekdays, by_weekday.days = daily.weekdays, daily.days
-    by_date.either_day = by_weekday.either_day = False
-    return [by_date, by_weekday]
+    parts = []
+    days, weekdays = DAYS_PICKED[pattern.days.bits], WEEKDAYS_PICKED[pattern.weekdays.bits]
+    for picked in (days, weekdays) if pattern.either_day else (pattern.picked,):
+        parts.append(part := copy(pattern))
+        part.picked, part.years = picked, 0
+    return parts
 
 
 def _triggers_for(schedule: Schedule, dialect: Dialect) -> Iterator[Trigger]:

@@ -28,6 +28,8 @@ class Dialect:
     named_steps = True  # `JAN/3`
     whole_steps = True  # `*/60`
     star_means_and = False  # a day field that starts with `*` must hold together with the other
+    terms_with_or = True  # W, # and dL may stand beside the other day field
+    last_nearest = 31  # the highest nW
     one_day_field = False  # the other must be `?`
     wrapper = ""
 
@@ -52,6 +54,8 @@ DIALECTS = {
             wraps=True,
             sunday_ends_range=False,
             equal_ends=False,
+            terms_with_or=False,
+            last_nearest=28,  # it moves 31W to the end of a shorter month
         ),
         Dialect(
             "quartz",

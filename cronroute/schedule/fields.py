@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from cronroute.errors import InvalidCron
-from cronroute.schedule.bits import lowest, span
-from cronroute.schedule.dialects import Dialect
+from cronroute.schedule.bits import span
+from cronroute.schedule.dialects import STANDARD, Dialect
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.months import (
     ALL_WEEKDAYS,
-    DAYS_PICKED,
     FINAL,
     LAST,
     NEAREST,
     SATURDAY,
-    WEEKDAYS_PICKED,
 )
 from cronroute.schedule.text import quote
 
@@ -29,12 +27,11 @@ NAMES = {
 class Field:
     """One field, shared by every schedule that spells it the same way."""
 
-    __slots__ = ("bits", "entry", "picked", "starred", "suffices")
+    __slots__ = ("bits", "entry", "starred", "suffices")
 
     bits: int
     entry: tuple[int, int]  # the value that a search meets first, backward and forward
     starred: bool  # it starts with `*`
-    picked: tuple[int, ...]  # day fields: the days that it picks in each shape of month
     suffices: bool  # day fields: it combines with the other one by OR
 
 
@@ -59,7 +56,7 @@ class FieldReader:
             for number, name in enumerate(full_names, self.low)
             for spelling in (name, name[:3])
         }
-        self.picks = {"day": DAYS_PICKED, "weekday": WEEKDAYS_PICKED}.get(unit)
+        self.is_day = unit in ("day", "weekday")
         self.items = Memo(self.read_item)
         self.fields = Memo(self.read)
 
@@ -74,35 +71,28 @@ class FieldReader:
     def read(self, text: str) -> Field:
         field = Field()
         field.starred = text[0] == "*"
-        if self.picks is None:
-            bits = self.read_list(text)
-        else:
-            bits, field.suffices = self.read_days(text)
-            field.picked = self.picks[bits]
+        if self.is_day:
+            text, field.suffices = self.read_day_marks(text)
+        bits, known = 0, self.items
+        for item in text.split(","):
+            if not item:
+                raise self.refuse(text, "has an empty item: write a list as 1,2,3, with no spaces")
+            bits |= known[item]
+        if self.dialect is not STANDARD and "," in text:
+            self.check_listable(text, text.split(","))
         field.bits = bits
-        field.entry = bits.bit_length() - 1, lowest(bits)
+        field.entry = bits.bit_length() - 1, (bits & -bits).bit_length() - 1
         return field
 
-    def read_days(self, text: str) -> tuple[int, bool]:
+    def read_day_marks(self, text: str) -> tuple[str, bool]:
+        """A day field without its `?` or `+`, and whether it combines with the other by OR."""
         if text == "?":
             self.require("?", text)
-            return self.items["*"], False
+            return "*", False
         if text[0] == "+" and self.unit == "weekday":
             self.require("+", text)
-            return self.read_list(text[1:]), False
-        is_open = text[0] == "*" if self.dialect.star_means_and else text == "*"
-        return self.read_list(text), not is_open
-
-    def read_list(self, text: str) -> int:
-        items = text.split(",")
-        if "" in items:
-            raise self.refuse(text, "has an empty item: write a list as 1,2,3, with no spaces")
-        bits = 0
-        for item in items:
-            bits |= self.items[item]
-        if len(items) > 1 and self.dialect.name != "standard":
-            self.check_listable(text, items)
-        return bits
+            return text[1:], False
+        return text, text[0] != "*" if self.dialect.star_means_and else text != "*"
 
     def check_listable(self, text: str, items: list[str]) -> None:
         kinds = {self.term(item.upper())[0] or ("*" if item == "*" else "") for item in items}
@@ -134,12 +124,14 @@ class FieldReader:
         start, dash, end = base.partition("-")
         first = self.number(start, item)
         if not dash:
+            if not slash:
+                return 1 << first
             top = dialect.last_weekday if self.unit == "weekday" else self.high
-            return span(first, max(first, top) if slash else first, step)
+            return span(first if first <= top else self.low, top, step)
         last = self.number(end, item)
         if self.unit == "weekday" and last == 0 < first and dialect.sunday_ends_range:
             last = 7
-        if first == last and not dialect.equal_ends and self.unit != "year":
+        if first - last in (0, self.size) and not dialect.equal_ends and self.unit != "year":
             raise self.refuse(item, f"is every {self.unit} to {dialect.name}: write {start} or *")
         if first <= last:
             return span(first, last, step)
@@ -211,7 +203,10 @@ class FieldReader:
         if base[:2] == "L-" and base[2:].isdigit() and int(base[2:]) <= 30:
             return "L-n" + suffix, LAST + nearest + int(base[2:])
         if base.isdigit():
-            return "nW", NEAREST + self.number(base, item)
+            if self.number(base, item) > self.dialect.last_nearest:
+                why = f"means something else in a short month to {self.dialect.name}"
+                raise self.refuse(item, f"{why}: use the standard dialect, which has LW")
+            return "nW", NEAREST + int(base)
         raise self.refuse(item, "is not a calendar term: write L, L-1 to L-30, LW, or 1W to 31W")
 
     def weekday_term(self, item: str) -> tuple[str, int]:

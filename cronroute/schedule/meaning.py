@@ -10,6 +10,7 @@ from datetime import UTC
 from cronroute.schedule.bits import lowest, span
 from cronroute.schedule.changes import DAY, changes, offset_at, per_zone, year_start
 from cronroute.schedule.memo import Memo
+from cronroute.schedule.pattern import FORWARD, Pattern
 from cronroute.schedule.search import wall_from
 from cronroute.schedule.timetable import (
     PRESENT,
@@ -23,8 +24,6 @@ from cronroute.schedule.timetable import (
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from datetime import tzinfo
-
-    from cronroute.schedule.pattern import Pattern
 
 MINUTES = 1440
 WHOLE_DAY = span(0, MINUTES - 1)
@@ -79,10 +78,10 @@ def _meets_change(pattern: Pattern, zone: tzinfo, years: range) -> bool:
     """Whether following the clock ever gives other runs than keeping fixed times would."""
     for instant, before, after in changes(zone, years[1:-1]):
         start, end = sorted((instant + before, instant + after))
-        wall = wall_from(pattern, start, True)
+        wall = wall_from(pattern, start, FORWARD)
         # A run moved to the end of a gap is no extra run if there is one there anyway.
         meets = wall is not None and wall < end
-        if meets and (before > after or wall_from(pattern, end, True) != end):
+        if meets and (before > after or wall_from(pattern, end, FORWARD) != end):
             return True
     return False
 

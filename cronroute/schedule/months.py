@@ -8,7 +8,7 @@ Calendar terms are members of a field's bit set, above its plain values.
 
 from __future__ import annotations
 
-from operator import or_
+from operator import and_, or_
 
 from cronroute.schedule.bits import members, span
 from cronroute.schedule.memo import Memo
@@ -91,6 +91,14 @@ def _pick_days(bits: int) -> Picked:
 # From a field's bits to the days that it picks in each shape of month.
 DAYS_PICKED = Memo(_pick_days)
 WEEKDAYS_PICKED: Memo[int, Picked] = Memo(lambda bits: _add_terms((0,) * 28, bits, _WEEKDAY_TERMS))
+
+
+def _pick_both(key: tuple[int, int, bool]) -> Picked:
+    days, weekdays, either = key
+    return tuple(map(or_ if either else and_, DAYS_PICKED[days], WEEKDAYS_PICKED[weekdays]))
+
+
+BOTH_PICKED = Memo(_pick_both)
 
 
 def day_text(term: int) -> str:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from operator import itemgetter
-
 from cronroute.errors import InvalidCron, ValidationError
 from cronroute.schedule.bits import members
-from cronroute.schedule.dialects import DIALECTS, STANDARD, Dialect
+from cronroute.schedule.dialects import DIALECTS, FIVE, STANDARD, Dialect
 from cronroute.schedule.fields import READERS, UNITS
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import ALL_WEEKDAYS, UP_TO_28
-from cronroute.schedule.pattern import Pattern
+from cronroute.schedule.months import ALL_WEEKDAYS, BOTH_PICKED, DAYS_PICKED, NEAREST
+from cronroute.schedule.pattern import FORWARD, Pattern
 from cronroute.schedule.text import quote
 from cronroute.schedule.zones import resolve_zone
 
@@ -32,60 +30,65 @@ MACROS = {
 EVERY_KIND_OF_YEAR = range(2000, 2028)
 
 
-def _make_parser(dialect: Dialect) -> Callable[[str], tuple[Pattern, tzinfo | None]]:
+def _make_parser(dialect: Dialect) -> Callable[..., Pattern]:
     seconds, minutes, hours, days, months, weekdays, years = (r.fields for r in READERS[dialect])
-    # Each puts an expression's words, followed by "0" and "*", in the order of UNITS.
-    arrangers = {
-        len(units): itemgetter(
-            *(units.index(u) if u in units else -2 if u == "second" else -1 for u in UNITS)
-        )
-        for units in map(str.split, dialect.layouts)
-    }
-    is_standard = dialect is STANDARD
+    has_five = FIVE in dialect.layouts
 
-    def parse(text: str) -> tuple[Pattern, tzinfo | None]:
-        if len(text) > MAX_LENGTH:
-            raise InvalidCron(f"it has {len(text):,} characters, and the limit is {MAX_LENGTH:,}")
-        if "=" in text or "@" in text or "(" in text:
-            words, zone = unwrap(text, dialect)
-        else:
-            words, zone = text.split(), None
-        arrange = arrangers.get(len(words))
-        if arrange is None:
-            forms = " or ".join(f"{len(form.split())} ({form})" for form in dialect.layouts)
-            count = f"{len(words)} field{'' if len(words) == 1 else 's'}"
-            raise InvalidCron(f"it has {count}, and needs {forms}")
-        words += "0", "*"
-        second, minute, hour, day, month, weekday, year = arrange(words)
+    def parse(text: str, explained: bool = True) -> Pattern:
         pattern = Pattern()
-        pattern.seconds = seconds[second]
-        pattern.minutes = minutes[minute]
-        pattern.hours = hours[hour]
-        pattern.days = by_date = days[day]
-        pattern.months = months[month]
-        pattern.weekdays = by_weekday = weekdays[weekday]
-        pattern.years = 0 if year == "*" else years[year].bits
-        pattern.either_day = by_date.suffices and by_weekday.suffices
-        pattern.follows_clock = pattern.minutes.starred or pattern.hours.starred
-        if not is_standard:
-            _check_day_fields(day, weekday, pattern, dialect)
-        surely_runs = by_date.bits & UP_TO_28 and by_weekday.bits & ALL_WEEKDAYS
-        if (pattern.years or not surely_runs) and not _ever_runs(pattern):
-            where = {"day-of-month": day, "month": month, "day-of-week": weekday, "year": year}
-            named = [
-                f"{name} {quote(word, 30)}" for name, word in where.items() if word not in "*?"
-            ]
-            raise InvalidCron(
-                f"it never runs, as no date has {' and '.join(named)}: "
-                "change one of them (L is the last day of any month)"
-            )
-        return pattern, zone
+        try:
+            if len(text) > MAX_LENGTH:
+                raise InvalidCron(f"it has {len(text):,} characters: the limit is {MAX_LENGTH:,}")
+            if "=" in text or "@" in text or "(" in text:
+                words, pattern.zone = unwrap(text, dialect)
+            else:
+                words, pattern.zone = text.split(), None
+            if len(words) == 5 and has_five:  # the usual form, spared the rearranging
+                (minute, hour, day, month, weekday), second, year = words, "0", "*"
+            else:
+                second, minute, hour, day, month, weekday, year = _arrange(words, dialect)
+            pattern.seconds = seconds[second]
+            pattern.minutes = by_minute = minutes[minute]
+            pattern.hours = by_hour = hours[hour]
+            pattern.days = by_date = days[day]
+            pattern.months = months[month]
+            pattern.weekdays = by_weekday = weekdays[weekday]
+            pattern.years = 0 if year == "*" else years[year].bits
+            pattern.either_day = either = by_date.suffices and by_weekday.suffices
+            pattern.follows_clock = by_minute.starred or by_hour.starred
+            pattern.text = text
+            pattern.dialect = dialect
+            if weekday == "*":
+                pattern.picked = picked = DAYS_PICKED[by_date.bits]
+            else:
+                pattern.picked = picked = BOTH_PICKED[by_date.bits, by_weekday.bits, either]
+            if dialect is not STANDARD:
+                _check_day_fields(day, weekday, pattern, dialect)
+            # Each month sometimes starts on a Sunday and has one of these three shapes.
+            if pattern.years or not (picked[0] and picked[2] and picked[3]):
+                _check_runs(day, month, weekday, year, pattern)
+        except InvalidCron as fault:
+            if explained:
+                raise _explain(text, dialect, fault) from None
+            raise
+        return pattern
 
     return parse
 
 
-# PARSERS[dialect](text) is the pattern and the expression's own zone. Pass errors to `explain`.
+# PARSERS[dialect](text) reads an expression. With explained=False its error is just the fault.
 PARSERS = Memo(_make_parser)
+
+
+def _arrange(words: list[str], dialect: Dialect) -> list[str]:
+    """The words in the order of UNITS, with the missing ones filled in."""
+    layouts = [layout.split() for layout in dialect.layouts]
+    for units in layouts:
+        if len(units) == len(words):
+            named = {"second": "0", "year": "*", **dict(zip(units, words, strict=True))}
+            return [named[unit] for unit in UNITS]
+    forms = " or ".join(f"{len(units)} ({' '.join(units)})" for units in layouts)
+    raise InvalidCron(f"it has {len(words)} field{'s' * (len(words) != 1)}, and needs {forms}")
 
 
 def unwrap(text: str, dialect: Dialect) -> tuple[list[str], tzinfo | None]:
@@ -123,25 +126,36 @@ def _check_day_fields(day: str, weekday: str, pattern: Pattern, dialect: Dialect
             f"the day-of-month field is {quote(day, 30)} and the day-of-week field is "
             f"{quote(weekday, 30)}, but {dialect.name} needs ? in exactly one of them"
         )
+    has_term = pattern.days.bits >> NEAREST or pattern.weekdays.bits > ALL_WEEKDAYS
+    if has_term and pattern.either_day and not dialect.terms_with_or:
+        raise InvalidCron(
+            f"{dialect.name} would require both {quote(day, 30)} and {quote(weekday, 30)}, as one "
+            "has W, # or L: make the other day field *, or use the standard dialect"
+        )
 
 
-def _ever_runs(pattern: Pattern) -> bool:
-    for year in members(pattern.years) if pattern.years else EVERY_KIND_OF_YEAR:
-        for month in range(pattern.months.entry[True], 13):
-            if pattern.days_in(year, month):
-                return True
-    return False
+def _check_runs(day: str, month: str, weekday: str, year: str, pattern: Pattern) -> None:
+    for sample in members(pattern.years) if pattern.years else EVERY_KIND_OF_YEAR:
+        for number in range(pattern.months.entry[FORWARD], 13):
+            if pattern.days_in(sample, number):
+                return
+    words = {"day-of-month": day, "month": month, "day-of-week": weekday, "year": year}
+    named = [f"{name} {quote(word, 30)}" for name, word in words.items() if word not in "*?"]
+    raise InvalidCron(
+        f"it never runs, as no date has {' and '.join(named)}: "
+        "change one of them (L is the last day of any month)"
+    )
 
 
 def _parses(text: str, dialect: Dialect) -> bool:
     try:
-        PARSERS[dialect](text)
+        PARSERS[dialect](text, explained=False)
     except InvalidCron:
         return False
     return True
 
 
-def explain(text: str, dialect: Dialect, fault: InvalidCron) -> InvalidCron:
+def _explain(text: str, dialect: Dialect, fault: InvalidCron) -> InvalidCron:
     """The error for users: the parser's, unless the text is a known kind of near miss."""
     bare = text[: MAX_LENGTH + 1].strip()
     why = str(fault)

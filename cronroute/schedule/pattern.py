@@ -11,25 +11,33 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from datetime import tzinfo
 
+    from cronroute.schedule.dialects import Dialect
     from cronroute.schedule.fields import Field
+
+# Directions. They index tuples, which is quicker with an int than with a bool.
+BACKWARD, FORWARD = 0, 1
 
 # BEYOND[forward][n] is the set of values past n in that direction.
 BEYOND = [(1 << n) - 1 for n in range(61)], [(1 << 60) - (2 << n) for n in range(60)]
 
 
 class Pattern:
-    """An expression's fields. It knows nothing of zones, and never changes."""
+    """An expression's fields. It never changes, and its methods know only wall time."""
 
     __slots__ = (
         "days",
+        "dialect",
         "either_day",
         "follows_clock",
         "hours",
         "minutes",
         "months",
+        "picked",
         "seconds",
+        "text",
         "weekdays",
         "years",
+        "zone",
     )
 
     seconds: Field
@@ -40,16 +48,17 @@ class Pattern:
     weekdays: Field
     years: int  # bits; 0 when the year is open
     either_day: bool
+    picked: tuple[int, ...]  # the days that both day fields give, in each shape of month
     follows_clock: bool
+    text: str  # as typed
+    dialect: Dialect
+    zone: tzinfo | None  # from CRON_TZ=
 
     def days_in(self, year: int, month: int) -> int:
         """The set of days on which it runs in that month."""
         if not self.months.bits >> month & 1 or (self.years and not self.years >> year & 1):
             return 0
-        shape = SHAPE[year % 400][month]
-        if self.either_day:
-            return self.days.picked[shape] | self.weekdays.picked[shape]
-        return self.days.picked[shape] & self.weekdays.picked[shape]
+        return self.picked[SHAPE[year % 400][month]]
 
     def holds(self, wall: datetime) -> bool:
         return (
@@ -59,7 +68,7 @@ class Pattern:
             and self.days_in(wall.year, wall.month) >> wall.day & 1 == 1
         )
 
-    def find(self, start: datetime, forward: bool, zone: tzinfo | None) -> datetime | None:
+    def find(self, start: datetime, forward: int, zone: tzinfo | None) -> datetime | None:
         """The nearest wall time strictly beyond `start`, labelled with `zone`.
 
         The smallest unit that can move does; the units below it start again.
@@ -68,7 +77,8 @@ class Pattern:
         year, month, day = start.year, start.month, start.day
         hours, minutes = self.hours, self.minutes
         second = self.seconds.entry[forward]
-        days = self.days_in(year, month)
+        months = self.months.bits if not self.years or self.years >> year & 1 else 0
+        days = self.picked[SHAPE[year % 400][month]] if months >> month & 1 else 0
         if days >> day & 1:
             hour = start.hour
             if hours.bits >> hour & 1:
@@ -86,28 +96,19 @@ class Pattern:
                 hour = (left & -left if forward else left).bit_length() - 1
                 return datetime(year, month, day, hour, minutes.entry[forward], second, 0, zone)
         days &= beyond[day]
-        if not days:
-            year, month, days = self.month_beyond(year, month, forward)
-            if not days:
+        while not days:
+            if left := months & beyond[month]:
+                month = (left & -left if forward else left).bit_length() - 1
+            elif year := self.year_beyond(year, forward):
+                months, month = self.months.bits, self.months.entry[forward]
+            else:
                 return None
+            days = self.picked[SHAPE[year % 400][month]]
         day = (days & -days if forward else days).bit_length() - 1
         hour, minute = hours.entry[forward], minutes.entry[forward]
         return datetime(year, month, day, hour, minute, second, 0, zone)
 
-    def month_beyond(self, year: int, month: int, forward: bool) -> tuple[int, int, int]:
-        """The nearest year and month past these with a run, and its days. Zeros if none."""
-        months, beyond = self.months, BEYOND[forward]
-        while True:
-            if left := months.bits & beyond[month]:
-                month = (left & -left if forward else left).bit_length() - 1
-            elif year := self.year_beyond(year, forward):
-                month = months.entry[forward]
-            else:
-                return 0, 0, 0
-            if days := self.days_in(year, month):
-                return year, month, days
-
-    def year_beyond(self, year: int, forward: bool) -> int:
+    def year_beyond(self, year: int, forward: int) -> int:
         """The nearest allowed year past this one, or 0."""
         if not self.years:
             year += 1 if forward else -1

@@ -5,16 +5,20 @@ Away from a change, wall time and real time move together, and the others skip t
 
 from __future__ import annotations
 
-from datetime import UTC, datetime, timedelta
+from datetime import MAXYEAR, UTC, datetime, timedelta
 
+from cronroute.errors import ValidationError
 from cronroute.schedule.bits import members
 from cronroute.schedule.changes import EPOCH, SECOND, change_near
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.pattern import BEYOND
+from cronroute.schedule.months import SHAPE
+from cronroute.schedule.pattern import BEYOND, FORWARD
+from cronroute.schedule.text import quote
+from cronroute.schedule.zones import READY, resolve_zone
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Generator, Iterator
     from datetime import tzinfo
 
     from cronroute.schedule.pattern import Pattern
@@ -22,13 +26,13 @@ if TYPE_CHECKING:
 ONE_DAY, TWO_DAYS = timedelta(1), timedelta(2)
 
 
-def wall_from(pattern: Pattern, wall: int, forward: bool) -> int | None:
+def wall_from(pattern: Pattern, wall: int, forward: int) -> int | None:
     """The nearest of the pattern's wall times at or beyond this one."""
     found = pattern.find(EPOCH + timedelta(0, wall - 1 if forward else wall + 1), forward, UTC)
     return None if found is None else (found - EPOCH) // SECOND
 
 
-def seek(pattern: Pattern, zone: tzinfo, start: int, forward: bool) -> int | None:
+def seek(pattern: Pattern, zone: tzinfo, start: int, forward: int) -> int | None:
     """The nearest run at or beyond `start`, in epoch seconds."""
     try:
         rule = _seek_real_time if pattern.follows_clock else _seek_fixed_time
@@ -37,7 +41,7 @@ def seek(pattern: Pattern, zone: tzinfo, start: int, forward: bool) -> int | Non
         return None
 
 
-def _seek_fixed_time(pattern: Pattern, zone: tzinfo, start: int, forward: bool) -> int | None:
+def _seek_fixed_time(pattern: Pattern, zone: tzinfo, start: int, forward: int) -> int | None:
     """Each wall time runs once: as soon as the clock has reached it or jumped over it."""
     past = start - 1 if forward else start
     change, before, after = change_near(zone, past)
@@ -49,7 +53,7 @@ def _seek_fixed_time(pattern: Pattern, zone: tzinfo, start: int, forward: bool) 
     return wall - before if wall - before < change else max(change, wall - after)
 
 
-def _seek_real_time(pattern: Pattern, zone: tzinfo, start: int, forward: bool) -> int | None:
+def _seek_real_time(pattern: Pattern, zone: tzinfo, start: int, forward: int) -> int | None:
     """It runs whenever the clock shows one of its wall times: twice, once or never."""
     while True:
         change, before, after = change_near(zone, start)
@@ -69,75 +73,141 @@ def _seek_real_time(pattern: Pattern, zone: tzinfo, start: int, forward: bool) -
         start = change if forward else change - 1
 
 
-def nearest(pattern: Pattern, zone: tzinfo, start: datetime, forward: bool) -> datetime | None:
-    """The nearest run strictly beyond `start`, which is in `zone`."""
-    run = pattern.find(start, forward, zone)
-    if zone is UTC:
-        return run
-    offset = zone.utcoffset
+def place(moment: datetime | None, zone: tzinfo | None) -> tuple[tzinfo, datetime]:
+    """The zone to work in, and the moment on its clock."""
+    if not isinstance(moment, datetime):
+        if moment is not None:
+            raise ValidationError(f"Expected a datetime, not {quote(moment)}.")
+        zone = zone or UTC
+        return zone, datetime.now(zone)
+    own = moment.tzinfo
+    if own is None:
+        zone = zone or UTC
+        return zone, datetime.combine(moment, moment.time(), zone)
+    if zone is None:
+        zone = own if type(own) in READY else resolve_zone(own)
     try:
-        if (
+        return zone, moment.astimezone(zone)
+    except OverflowError:  # datetime.min and datetime.max stand for "no limit"
+        return zone, moment.replace(tzinfo=zone)
+
+
+# `nearest` and `is_run` are the hot paths, so both have two shortcuts inline.
+#
+# - A datetime that is already in the zone to work in needs no `place`.
+# - A wall time is neither skipped nor repeated if its offset is the same a day later: under
+#   PEP 495 a time with fold=0 keeps the old offset until the gap or the repeat is over.
+
+
+def nearest(
+    pattern: Pattern, given: tzinfo | None, start: datetime | None, forward: int
+) -> datetime | None:
+    """The nearest run strictly beyond `start`, in the given zone or else in that of `start`."""
+    zone: tzinfo
+    if type(start) is datetime and type(own := start.tzinfo) in READY and (given or own) is own:
+        zone = own  # type: ignore[assignment]
+    else:
+        zone, start = place(start, given)
+        if type(zone) not in READY:
+            return _seek_datetime(pattern, zone, start, forward)
+    run = pattern.find(start, forward, zone)
+    try:
+        if zone is UTC or (
             run is not None
-            and offset(start - ONE_DAY) == offset(start + ONE_DAY)
-            and offset(run - ONE_DAY) == offset(run + ONE_DAY)
+            and zone.utcoffset(run) == zone.utcoffset(run + ONE_DAY)
+            and zone.utcoffset(start) == zone.utcoffset(start + ONE_DAY)
+            and not start.fold
         ):
             return run
     except OverflowError:
         return run
+    return _seek_datetime(pattern, zone, start, forward)
+
+
+def _seek_datetime(
+    pattern: Pattern, zone: tzinfo, start: datetime, forward: int
+) -> datetime | None:
     whole = (start - EPOCH) // SECOND
     found = seek(pattern, zone, whole + 1 if forward else whole - (not start.microsecond), forward)
     return None if found is None else (EPOCH + timedelta(0, found)).astimezone(zone)
 
 
-def is_run(pattern: Pattern, zone: tzinfo, moment: datetime) -> bool:
-    """Whether `moment`, which is in `zone`, is exactly a run."""
+def is_run(pattern: Pattern, given: tzinfo | None, moment: datetime) -> bool:
+    """Whether `moment` is exactly a run."""
+    zone: tzinfo
+    if type(moment) is datetime and type(own := moment.tzinfo) in READY and (given or own) is own:
+        zone, ready = own, True  # type: ignore[assignment]
+    else:
+        zone, moment = place(moment, given)
+        ready = type(zone) in READY
     if moment.microsecond:
         return False
     try:
-        if zone is UTC or zone.utcoffset(moment - ONE_DAY) == zone.utcoffset(moment + ONE_DAY):
+        # From a second earlier, as the end of a gap is where its runs go.
+        if zone is UTC or (
+            ready and zone.utcoffset(moment - SECOND) == zone.utcoffset(moment + ONE_DAY)
+        ):
             return pattern.holds(moment)
     except OverflowError:
         return pattern.holds(moment)
     instant = (moment - EPOCH) // SECOND
-    return seek(pattern, zone, instant, True) == instant
+    return seek(pattern, zone, instant, FORWARD) == instant
 
 
-def _distances(key: tuple[int, int, bool]) -> list[timedelta]:
-    bits, unit, forward = key
-    return [timedelta(0, value * unit) for value in members(bits)[:: 1 if forward else -1]]
-
-
-# A field's values as lengths of time, in the order of travel.
-_DISTANCES = Memo(_distances, 1024)
-
-
-def runs(pattern: Pattern, zone: tzinfo, start: datetime, forward: bool) -> Iterator[datetime]:
-    """Every run strictly beyond `start`. From one run it counts on, like an odometer."""
-    beyond, offset = BEYOND[forward], zone.utcoffset
-    all_hours = _DISTANCES[pattern.hours.bits, 3600, forward]
-    all_minutes = _DISTANCES[pattern.minutes.bits, 60, forward]
-    all_seconds = _DISTANCES[pattern.seconds.bits, 1, forward]
+def runs(pattern: Pattern, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
+    """Every run strictly beyond `start`."""
     while (run := nearest(pattern, zone, start, forward)) is not None:
-        yield (start := run)
-        year, month = run.year, run.month
-        days = pattern.days_in(year, month) & (beyond[run.day] | 1 << run.day)
-        hours = all_hours[(pattern.hours.bits & ~beyond[run.hour]).bit_count() - 1 :]
-        minutes = all_minutes[(pattern.minutes.bits & ~beyond[run.minute]).bit_count() - 1 :]
-        seconds = all_seconds[(pattern.seconds.bits & ~beyond[run.second]).bit_count() :]
-        while 1 < year < 9999:  # at either end, a day more would overflow
-            day = (days & -days if forward else days).bit_length() - 1
-            midnight = datetime(year, month, day, 0, 0, 0, 0, zone)
-            if zone is not UTC and offset(midnight - ONE_DAY) != offset(midnight + TWO_DAYS):
-                break
-            for hour in hours:
-                on_the_hour = midnight + hour
-                for minute in minutes:
-                    on_the_minute = on_the_hour + minute
-                    for second in seconds:
-                        yield (start := on_the_minute + second)
-                    seconds = all_seconds
-                minutes = all_minutes
-            hours = all_hours
-            days ^= 1 << day
-            if not days:
-                year, month, days = pattern.month_beyond(year, month, forward)
+        yield run
+        start = run
+        if type(zone) in READY and pattern.holds(run):  # one moved by a gap is off the dial
+            start = yield from _count_on(pattern, zone, run, forward)
+
+
+# _IN_ORDER[forward][bits] lists a set in the order of travel.
+_IN_ORDER: list[Memo[int, tuple[int, ...]]] = [
+    Memo(lambda bits: members(bits)[::-1]),
+    Memo(members),
+]
+
+
+def _list_moves(key: tuple[int, int, int]) -> list[timedelta]:
+    minutes, seconds, forward = key
+    order = _IN_ORDER[forward]
+    times = [minute * 60 + second for minute in order[minutes] for second in order[seconds]]
+    return [timedelta(0, time) for time in times]
+
+
+_IN_HOUR = Memo(_list_moves, 128)
+_HOURS = [timedelta(0, hour * 3600) for hour in range(24)]
+
+
+def _count_on(
+    pattern: Pattern, zone: tzinfo, run: datetime, forward: int
+) -> Generator[datetime, None, datetime]:
+    """From one run, the next ones, like an odometer. It returns the last before a change."""
+    order, beyond, picked = _IN_ORDER[forward], BEYOND[forward], pattern.picked
+    all_months, all_hours = order[pattern.months.bits], order[pattern.hours.bits]
+    all_times = _IN_HOUR[pattern.minutes.bits, pattern.seconds.bits, forward]
+    year, allowed_days = run.year, beyond[run.day] | 1 << run.day
+    months = all_months[all_months.index(run.month) :]
+    hours = all_hours[all_hours.index(run.hour) :]
+    times = all_times[all_times.index(timedelta(0, run.minute * 60 + run.second)) + 1 :]
+    while 0 < year < MAXYEAR:
+        shapes = SHAPE[year % 400]
+        for month in months:
+            for day in order[picked[shapes[month]] & allowed_days]:
+                midnight = datetime(year, month, day, 0, 0, 0, 0, zone)
+                if zone is not UTC and zone.utcoffset(midnight) != zone.utcoffset(
+                    midnight + TWO_DAYS
+                ):
+                    return run
+                for hour in hours:
+                    on_the_hour = midnight + _HOURS[hour]
+                    for time in times:
+                        yield (run := on_the_hour + time)
+                    times = all_times
+                hours = all_hours
+            allowed_days = -1
+        months = all_months
+        year = pattern.year_beyond(year, forward)
+    return run

@@ -9,7 +9,7 @@ from __future__ import annotations
 from cronroute.schedule.bits import members, span
 from cronroute.schedule.changes import DAY, changes, offset_at, per_zone, year_start
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import ALL_MONTHS, SHAPE, SHAPES, WHOLE
+from cronroute.schedule.months import SHAPE, SHAPES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,10 +59,7 @@ DAYS_OF = Memo(_lay_out, 1024)
 
 def local_days(pattern: Pattern, years: range) -> int:
     """The dates on which it runs, on its own clock."""
-    by_date = DAYS_OF[pattern.days.picked, ALL_MONTHS, years]
-    by_weekday = DAYS_OF[pattern.weekdays.picked, ALL_MONTHS, years]
-    days = by_date | by_weekday if pattern.either_day else by_date & by_weekday
-    days &= DAYS_OF[WHOLE, pattern.months.bits, years]
+    days = DAYS_OF[pattern.picked, pattern.months.bits, years]
     return days & _YEAR_DAYS[pattern.years, years] if pattern.years else days
 
 

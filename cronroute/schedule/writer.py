@@ -20,7 +20,9 @@ def write(pattern: Pattern, dialect: Dialect) -> str:
     times = [pattern.seconds.bits, pattern.minutes.bits, pattern.hours.bits]
     dates = [pattern.days.bits, pattern.months.bits, pattern.weekdays.bits, pattern.years]
     text = write_bits(times + dates, dialect, pattern.either_day, pattern.follows_clock)
-    PARSERS[dialect](text)  # the reader knows which terms the dialect has, and where
+    PARSERS[dialect](
+        text, explained=False
+    )  # the reader knows which terms the dialect has, and where
     return text
 
 
