@@ -1,5 +1,11 @@
 """Every error that cronroute raises."""
 
+from __future__ import annotations
+
+TYPE_CHECKING = False  # importing typing would slow every start
+if TYPE_CHECKING:
+    from cronroute.routing.report import Report
+
 
 class CronrouteError(Exception):
     """The base of every error in this package."""
@@ -19,3 +25,50 @@ class NoMoreRuns(CronrouteError):
 
 class MissingDependency(CronrouteError, ImportError):
     """A feature needs a package that isn't installed."""
+
+
+class UnroutedTick(CronrouteError):
+    """A tick's expression belongs to no task and to no driver."""
+
+
+class TickFailed(CronrouteError):
+    """At least one task failed. `report` holds every run, and the traceback every failure."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message, report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class TaskTimeout(CronrouteError, TimeoutError):
+    """A task ran past its time limit."""
+
+
+class IsolationError(CronrouteError):
+    """A task couldn't be sent to its child process, or the child gave no answer."""
+
+
+class EmitLoop(CronrouteError):
+    """A chain of emitted events went past the depth limit."""
+
+
+class RecordedError(CronrouteError):
+    """A failure read back from a store, which keeps an error's text and not the error."""
+
+
+class LockHeld(CronrouteError):
+    """Another holder has the key."""
+
+
+class LockLost(CronrouteError):
+    """The holder can no longer be sure of its lease."""
+
+
+class StoreUnavailable(CronrouteError):
+    """The store can't be reached, or didn't answer in time."""
+
+
+class StoreTooNew(StoreUnavailable):
+    """A later release wrote the store, in a format that this one doesn't know."""

@@ -1,0 +1,1 @@
+"""What the library needs from the machine: clocks, threads and child processes."""

@@ -1,0 +1,92 @@
+"""Daemon threads: unlike the standard pool's, a stuck one never keeps the process alive."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+IDLE_SECONDS = 10
+
+
+class Threads:
+    """A pool that grows only while work is waiting, up to `limit`, and shrinks when idle."""
+
+    def __init__(self, limit: float = float("inf")) -> None:
+        self._limit = limit
+        self._reset()
+        _pools.add(self)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._jobs: deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = deque()
+        self._size = 0
+        self._free = 0
+
+    def submit(self, fn: Callable[..., T], *args: Any) -> "Future[T]":
+        job: Future[T] = Future()
+        with self._changed:
+            if not self._jobs:
+                self._call_for_help()
+            self._jobs.append((job, fn, args))
+        return job
+
+    async def run(self, fn: Callable[..., T], *args: Any) -> T:
+        """Call `fn` in a thread. If cancelled before a thread is free, it is never called."""
+        return await asyncio.wrap_future(self.submit(fn, *args))
+
+    def _call_for_help(self) -> None:
+        # One thread at a time, each calling the next: quick jobs then share a few threads.
+        if self._free:
+            self._changed.notify()
+        elif self._size < self._limit:
+            threading.Thread(target=self._work, name="cronroute", daemon=True).start()
+            self._size += 1
+            self._free += 1
+
+    def _work(self) -> None:
+        while self._work_once():
+            with self._changed:
+                self._free += 1
+
+    def _work_once(self) -> bool:
+        with self._changed:
+            found = self._changed.wait_for(self._jobs.__len__, IDLE_SECONDS)
+            self._free -= 1
+            if not found:
+                self._size -= 1
+                return False
+            job, fn, args = self._jobs.popleft()
+            if self._jobs:
+                self._call_for_help()
+        if job.set_running_or_notify_cancel():
+            try:
+                job.set_result(fn(*args))
+            except BaseException as error:
+                job.set_exception(error)
+        return True
+
+
+@cache
+def background_loop() -> asyncio.AbstractEventLoop:
+    """An event loop in a thread of its own, which no task can block."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="cronroute-leases", daemon=True).start()
+    return loop
+
+
+def _forget_threads() -> None:
+    background_loop.cache_clear()
+    for pool in _pools:
+        pool._reset()
+
+
+_pools: "weakref.WeakSet[Threads]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)

@@ -1,0 +1,53 @@
+"""The one place that reads clocks and waits on threads, so that virtual time can stand in."""
+
+import asyncio
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import TypeVar
+
+from cronroute.runtime.threads import background_loop
+
+T = TypeVar("T")
+
+HAS_THREADS = sys.platform not in ("emscripten", "wasi")
+
+
+class World:
+    """The real machine."""
+
+    def time(self) -> float:
+        return time.time()
+
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+    def timer_for(self, seconds: float) -> float:
+        """How long to set a timer for, on the way to a wall-clock time `seconds` from now."""
+        if seconds <= 0.001:
+            time.sleep(max(seconds, 0))  # an event loop's timers are coarser than this
+            return 0
+        # Timers miss a clock step or a suspend, so look each second. They also fire a little late.
+        return min(1, max(0, seconds * 0.99 - 0.001))
+
+    def lease_loop(self) -> asyncio.AbstractEventLoop:
+        """Where leases are renewed."""
+        return background_loop() if HAS_THREADS else asyncio.get_running_loop()
+
+    def join(self, job: "Future[T]") -> "asyncio.Future[T]":
+        """Await a task's thread."""
+        return asyncio.wrap_future(job)
+
+    def wait(self, flag: threading.Event, timeout: float | None) -> bool:
+        """Block a task's thread until `flag` is set."""
+        return threading.Event.wait(flag, timeout)
+
+    def store(self, store: T) -> T:
+        """The store to use where the user named `store`."""
+        return store
+
+
+WORLD = ContextVar("cronroute_world", default=World())  # noqa: B039 (it has no state)
+world = WORLD.get
