@@ -1,0 +1,294 @@
+import os
+import random
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, date, datetime, timedelta, timezone
+from functools import cache
+from importlib.resources import files
+from itertools import product
+from pathlib import Path
+
+import pytest
+import pytz
+from dateutil import tz
+
+from cronroute.errors import ValidationError
+from cronroute.schedule import describe as describe_module
+from cronroute.schedule import describe_cron, is_valid_cron, parse_cron
+from tests.schedule.description_reader import read
+
+LOCALES = sorted(file.name[:-3] for file in (files("cron_descriptor") / "locale").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("expression", "description"),
+    [
+        ("* * * * *", "Every minute"),
+        ("*/5 * * * *", "Every 5 minutes"),
+        ("@hourly", "Every hour"),
+        ("0 */6 * * *", "Every 6 hours"),
+        ("0 0,12 * * *", "At 00:00 and 12:00"),
+        ("0 9 * * 1-5", "At 09:00, Monday through Friday"),
+        ("30 14 * * 1", "At 14:30, only on Monday"),
+        ("0 0 * * 0,6", "At 00:00, only on Saturday and Sunday"),
+        ("0 0 1 * *", "At 00:00, on day 1 of the month"),
+        ("1 * * * *", "At 1 minute past the hour"),
+        ("*/7 * * * *", "At 0, 7, 14, 21, 28, 35, 42, 49 and 56 minutes past the hour"),
+        ("*/45 * * * * *", "At 0 and 45 seconds past the minute"),
+        ("0 */5 * * *", "At 00:00, 05:00, 10:00, 15:00 and 20:00"),
+        ("0 */7 * * *", "At 00:00, 07:00, 14:00 and 21:00"),
+        ("0 0 */2 * *", "At 00:00, on day 1, 3, 5, ..., 31 of the month"),
+        ("0 0 * */5 *", "At 00:00, only in January, June and November"),
+        ("0 0 * 11,12,1,2 *", "At 00:00, November through February"),
+        ("0 9-17 * * *", "Every hour, between 09:00 and 17:00"),
+        ("0 0,6-23 * * *", "At 00:00 and every hour between 06:00 and 23:00"),
+        ("*/15 9-17 * * *", "Every 15 minutes, between 09:00 and 17:45"),
+        ("0 8-21/3,21 * * *", "At 08:00, 11:00, 14:00, 17:00, 20:00 and 21:00"),
+        ("0 * 9 * * *", "Every minute, between 09:00 and 09:59"),
+        ("* 0 9 * * *", "Every second, between 09:00:00 and 09:00:59"),
+        ("*/10 0 * * * *", "Every 10 seconds, during minute 0 of the hour"),
+        ("0 16 1,2,3 * SAT", "At 16:00, on day 1, 2 and 3 of the month, or on Saturday"),
+        ("0 0 13 * +FRI", "At 00:00, on day 13 of the month, only on Friday"),
+        ("0 0 1 6 MON", "At 00:00, only in June, on day 1 of the month, or on Monday"),
+        ("0 0 1-31 * MON", "At 00:00"),
+        ("0 0 13 * 0-6", "At 00:00"),
+        ("0 0 1-31 * +MON", "At 00:00, only on Monday"),
+        ("0 0 L-1 * *", "At 00:00, 1 day before the last day of the month"),
+        ("0 0 1 * 5L", "At 00:00, on day 1 of the month, or on the last Friday of the month"),
+        ("0 0 0 * * * 2030-2035", "At 00:00, 2030 through 2035"),
+    ],
+)
+def test_wording(expression, description):
+    assert describe_cron(expression) == description
+
+
+def test_twelve_hours():
+    text = describe_cron("30 0,9,12,21 * * *", use_24_hour=False)
+    assert text == "At 12:30 AM, 09:30 AM, 12:30 PM and 09:30 PM"
+
+
+def test_a_dialect_is_described_by_its_meaning():
+    assert describe_cron("0 0 9 ? * 2", dialect="quartz") == "At 09:00, only on Monday"
+    assert describe_cron("0 9 */10 * 1", dialect="crontab").endswith("month, only on Monday")
+
+
+@pytest.mark.parametrize(
+    ("zone", "suffix"),
+    [
+        (None, ""),
+        ("Etc/UTC", ""),
+        ("europe/berlin", " (Europe/Berlin)"),
+        ("Europe/Paris", " (Europe/Paris)"),
+        (pytz.timezone("Asia/Tokyo"), " (Asia/Tokyo)"),
+        (tz.gettz("Asia/Seoul"), " (Asia/Seoul)"),
+        (timezone(timedelta(hours=9)), " (UTC+09:00)"),
+    ],
+)
+def test_each_schedule_names_its_own_zone(zone, suffix):
+    assert parse_cron("0 9 * * *", timezone=zone).describe() == "At 09:00" + suffix
+
+
+def test_equal_schedules_keep_their_own_descriptions():
+    tokyo, utc = parse_cron("TZ=Asia/Tokyo * * * * *"), parse_cron("* * * * *")
+    assert tokyo == utc
+    assert (tokyo.describe(), utc.describe()) == ("Every minute (Asia/Tokyo)", "Every minute")
+
+
+def random_field(rng, low, high, terms=()):
+    def item():
+        first, last = sorted([rng.randint(low, high), rng.randint(low, high)])
+        step = rng.randint(1, rng.choice([4, high - low]))
+        forms = [first, f"{first}-{last}", f"{first}-{last}/{step}", f"*/{step}", f"{first}/{step}"]
+        return str(rng.choice([*forms, last, low, f"{low}-{high}", *terms]))
+
+    return ",".join(item() for _ in range(rng.choice([0, 0, 1, 1, 1, 1, 2, 3]))) or "*"
+
+
+@cache
+def random_schedules():
+    rng, schedules = random.Random(1), []
+    while len(schedules) < 3000:
+        n, day = rng.choice([1, 2, 15, 30]), rng.randint(0, 6)
+        fields = [
+            rng.choice(["0", "0", random_field(rng, 0, 59)]),
+            rng.choice(["0", "*/15", random_field(rng, 0, 59), random_field(rng, 0, 59)]),
+            random_field(rng, 0, 23),
+            random_field(rng, 1, 31, ["L", "LW", f"L-{n}", f"{n}W", f"L-{n}W"]),
+            rng.choice(["*", random_field(rng, 1, 12)]),
+            rng.choice(["", "+"]) + random_field(rng, 0, 6, [f"{day}L", f"{day}#{n % 5 + 1}"]),
+            rng.choice(["*", "*", random_field(rng, 2020, 2060)]),
+        ]
+        if is_valid_cron(expression := " ".join(fields)):
+            schedules.append(parse_cron(expression))
+    return schedules
+
+
+def dates_of(meaning):
+    day, month, weekday = (
+        ",".join(map(str, meaning[field] or "*")) for field in ("days", "months", "weekdays")
+    )
+    return parse_cron(f"0 0 {day} {month} {'' if meaning['either'] else '+'}{weekday}")
+
+
+@pytest.mark.parametrize("use_24_hour", [True, False])
+def test_english_reads_back_as_the_same_schedule(use_24_hour):
+    for schedule in random_schedules()[use_24_hour::2]:
+        meaning = read(text := schedule.describe(use_24_hour=use_24_hour))
+        units = schedule.hours, schedule.minutes, schedule.seconds
+        assert meaning["times"] == {h * 3600 + m * 60 + s for h, m, s in product(*units)}, text
+        assert dates_of(meaning) == parse_cron(" ".join(["0 0", *str(schedule).split()[3:6]])), text
+        assert meaning["years"] == (schedule.years and set(schedule.years)), text
+
+
+def test_every_step_and_range_of_one_field_reads_back():
+    minutes = [f"{start}/{step}" for start in (0, 1, 5, 30) for step in range(1, 60)]
+    hours = [f"{a}-{b}/{step}" for a in (0, 1, 9) for b in (11, 17, 23) for step in range(1, 13)]
+    pairs = [*product(minutes, ["*", "9", "9-10", "*/2"]), *product(["0", "30", "*/20"], hours)]
+    midnight = datetime.combine(date(2027, 1, 1), datetime.min.time(), UTC)
+    for minute, hour in pairs:
+        schedule = parse_cron(f"{minute} {hour} * * *")
+        runs = schedule.between(midnight, midnight + timedelta(days=1))
+        assert read(schedule.describe())["times"] == {(run - midnight).seconds for run in runs}
+
+
+@pytest.mark.parametrize(
+    "untrue",
+    [
+        "Every 7 minutes",
+        "Every hour, between 09:00 and 17:59",
+        "At 09:00, on day 1 of the month, Monday",
+    ],
+)
+def test_the_reader_rejects_the_usual_untruths(untrue):
+    with pytest.raises(AssertionError):
+        read(untrue)
+
+
+# Each differs from a neighbour in one small way that a missing or wrong phrase would hide.
+NEAR_MISSES = [
+    *(f"0 {hour} * * *" for hour in ("0", "12", "9", "21", "*", "*/2", "1/2", "9-17", "9,17")),
+    *(f"{minute} * * * *" for minute in ("*", "1", "2", "*/2", "1/2", "1-5", "1,5")),
+    *(f"{second} {minute} * * * *" for second in ("*", "1", "*/2") for minute in ("*", 0, "*/2")),
+    *(f"0 9 {day} * *" for day in ("1", "2", "L", "LW", "1W", "2W", "L-1", "L-2", "L-2W", "1-5")),
+    *(f"0 9 * * {day}{term}" for day in (1, 2) for term in ("", "L", *(f"#{n}" for n in "12345"))),
+    *(
+        f"0 9 1-9 * {both}{day}"
+        for both in ("", "+")
+        for day in ("1", "1-5", "1,5", "1#1", "1,2#2")
+    ),
+    *(f"0 9 25 * {both}5L" for both in ("", "+")),
+    *(f"0 0 9 * {month} * {year}" for month in ("1", "1-3", "1,3") for year in ("*", "2030")),
+]
+
+
+@pytest.mark.parametrize("locale", LOCALES)
+def test_each_locale_tells_schedules_apart_and_leaves_no_syntax(locale):
+    schedules = [*map(parse_cron, NEAR_MISSES), *random_schedules()[:200]]
+    for use_24_hour in (True, False):
+        seen = {}
+        for schedule in schedules:
+            text = schedule.describe(locale=locale, use_24_hour=use_24_hour)
+            assert seen.setdefault(text, schedule) == schedule, text
+            # "t/m" is Dutch for "through".
+            assert not re.search(r"[{}/*#?+]|\d[LW]|  |,,| ,|^\W|[, ]$", text.replace("t/m", "-"))
+
+
+@pytest.mark.parametrize("locale", LOCALES)
+def test_each_locale_gives_the_same_numbers_as_english(locale):
+    def numbers(text):
+        return set(re.findall(r"\d+(?::\d\d)*", text))
+
+    for schedule in random_schedules()[:200]:
+        english, other = numbers(schedule.describe()), numbers(schedule.describe(locale=locale))
+        # Some languages number their months and ordinals.
+        assert english <= other <= english | set(map(str, range(1, 13)))
+
+
+@pytest.mark.parametrize(
+    ("locale", "expression", "description"),
+    [
+        ("de", "0 9 * * 1-5", "Um 09:00, Montag bis Freitag"),
+        ("de", "0 9 L-1 * *", "Um 09:00, 1 Tag vor dem letzten Tag des Monats"),
+        ("fr", "*/15 9-17 * * *", "Toutes les 15 minutes, de 09:00 à 17:45"),
+        ("hu", "0 9 * * *", "09:00"),
+        ("nb", "0 9 * * 1#2", "På 09:00, på den andre mandag av måneden"),
+        ("sk", "0 9 1 * 1", "O 09:00, 1. deň mesiaca, alebo pondelok"),
+        ("sk", "0 9 1W * *", "O 09:00, prvý pracovný deň mesiaca"),
+        ("vi", "0 9 * * 2#2", "Lúc 09:00, vào Thứ Ba thứ hai của tháng"),
+    ],
+)
+def test_other_languages(locale, expression, description):
+    assert describe_cron(expression, locale=locale) == description
+
+
+@pytest.mark.parametrize(
+    ("typed", "text"),
+    [
+        *product(["de", "de-DE", "DE_de", "de_AT", " de_DE.UTF-8", "de_DE@euro"], ["Jede Stunde"]),
+        *product(["en", "en_GB", "C.UTF-8"], ["Every hour"]),
+        *product(["zh", "zh-Hans", "zh-Hans-HK", "zh_SG"], ["每小时"]),
+        *product(["zh_TW", "zh-Hant", "zh-HK", "zh-Hant-TW"], ["每小時"]),
+        ("pt_BR", "A cada hora"),
+        ("es", "Cada hora"),
+        ("es-mx", "Cada una hora"),
+        ("no", "Hver time"),
+    ],
+)
+def test_locales_as_people_type_them(typed, text):
+    assert describe_cron("@hourly", locale=typed) == text
+
+
+@pytest.mark.parametrize("typed", ["xx", "", "german", "../de_DE", None, 7, ["de"], "x" * 10_000])
+def test_an_unknown_locale_lists_the_choices(typed):
+    with pytest.raises(ValidationError) as caught:
+        describe_cron("@hourly", locale=typed)
+    assert len(LOCALES) >= 32
+    assert ", ".join(LOCALES) in str(caught.value)
+    assert len(str(caught.value)) < 500
+
+
+def test_threads_agree_while_the_cache_overflows(monkeypatch):
+    jobs = list(product(random_schedules()[:40], LOCALES[::4], [True, False])) * 2
+
+    def describe(job):
+        return job[0].describe(locale=job[1], use_24_hour=job[2])
+
+    expected = list(map(describe, jobs))
+    monkeypatch.setattr(describe_module, "_MOST_CACHED", 10)
+    describe_module._seen.clear()
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(describe, jobs)) == expected
+    assert len(describe_module._seen) <= 10 + 8
+
+
+def run_python(code, **env):
+    command = [sys.executable, "-W", "error", "-c", code]
+    return subprocess.check_output(command, env=os.environ | env, text=True).strip()
+
+
+def test_the_machines_locale_plays_no_part():
+    code = "from cronroute.schedule import *; print(describe_cron('0 21 * 5 1'))"
+    german = dict.fromkeys(["LANG", "LANGUAGE", "LC_ALL"], "de_DE.UTF-8")
+    assert run_python(code, **german) == "At 21:00, only on Monday, only in May"
+
+
+def test_without_cron_descriptor_the_error_says_what_to_install():
+    code = (
+        "import sys; sys.modules['cron_descriptor'] = None\n"
+        "from cronroute.errors import MissingDependency\n"
+        "from cronroute.schedule import describe_cron\n"
+        "try: describe_cron('@daily')\n"
+        "except MissingDependency as error: print(error)"
+    )
+    assert run_python(code).endswith("pip install cron-descriptor")
+
+
+def test_the_manuals_tables_are_right():
+    page = (Path(__file__).parents[2] / "docs" / "descriptions.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(.+)` \| (.+) \|$", page, re.MULTILINE)
+    assert len(rows) >= 8
+    assert [(expression, describe_cron(expression)) for expression, _ in rows] == rows
+    names = re.findall(r"`(\w+)`", re.search(r"^\| Locales .*", page, re.MULTILINE)[0])
+    assert len({describe_cron("0 9 L 1 1-5", locale=name) for name in names}) == 32
