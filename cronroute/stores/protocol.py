@@ -36,7 +36,7 @@ class Store(Protocol):
     """How many instants, and how many events, to keep for each task."""
 
     any_loop: bool
-    """Whether any thread's event loop may call it. Only then does a blocked loop keep its leases."""
+    """Whether any thread's event loop may call it. If so, a blocked loop keeps its leases."""
 
     async def read(self, keys: Sequence[str]) -> list[str | None]:
         """Each key's value, or None."""

@@ -1,0 +1,205 @@
+"""A store over anything with get, put and delete, such as Workers KV. One value holds a folder."""
+
+import asyncio
+import json
+import math
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from inspect import isawaitable
+from typing import Any
+
+from cronroute.errors import StoreUnavailable, ValidationError
+from cronroute.runtime.arguments import count
+from cronroute.runtime.world import world
+from cronroute.stores.protocol import CALL_LIMIT, DEFAULT_KEEP, Change, Scan
+
+Folder = dict[str, tuple[str, float | None]]  # a row's name: its value, and when it expires
+
+# Workers KV's limits.
+_LONGEST_KEY = 512
+_SHORTEST_TTL = 60
+_WRITE_GAP = 1.0
+
+_POLL = 0.005
+
+# For the whole process, because a Worker makes a new store, on a new binding, for each tick.
+_written: dict[str, float] = {}  # when each folder was last written
+_turn: dict[str, list[float]] = {}  # when the call that is in progress began
+
+
+@dataclass(eq=False)
+class _Write:
+    changes: Sequence[Change]
+    outcome: list[bool] | Exception | None = None
+
+    def rest(self) -> float:
+        """How long until all its folders may be written again."""
+        now = world().monotonic()
+        folders = {_folder(key) for change in self.changes for key in change.put}
+        ages = (now - _written.get(folder, -math.inf) for folder in folders)
+        return max((_WRITE_GAP - age for age in ages if age >= 0), default=0)
+
+
+class KVStore:
+    """It has no atomic write and no clock: it narrows duplicates, and can't rule them out."""
+
+    any_loop = False
+
+    def __init__(self, binding: Any, *, keep: int = DEFAULT_KEEP) -> None:
+        if not all(hasattr(binding, method) for method in ("get", "put", "delete")):
+            raise ValidationError(
+                f"KVStore takes an object with get, put and delete, not a {type(binding).__name__}."
+                " In a Worker, write store=lambda env: KVStore(env.KV)."
+            )
+        self.keep = count(keep, "keep")
+        self._binding = binding
+        self._waiting: list[_Write] = []
+
+    def __repr__(self) -> str:
+        return "KVStore(<binding>)"
+
+    async def read(self, keys: Sequence[str]) -> list[str | None]:
+        async with _one_at_a_time():
+            folders = await self._load(keys)
+        return [_value(folders, key) for key in keys]
+
+    async def scan(self, scans: Sequence[Scan]) -> list[list[tuple[str, str]]]:
+        async with _one_at_a_time():
+            folders = await self._load(scan.low for scan in scans)
+        found = []
+        for low, high, limit, descending in scans:
+            folder = _folder(low)
+            rows = ((f"{folder}/{name}", row[0]) for name, row in folders[folder].items())
+            found.append(
+                sorted((r for r in rows if low <= r[0] < high), reverse=descending)[:limit]
+            )
+        return found
+
+    async def write(self, changes: Sequence[Change]) -> list[bool]:
+        mine = _Write(changes)
+        self._waiting.append(mine)
+        try:
+            while mine.outcome is None:
+                await asyncio.sleep(max(0, mine.rest() + _POLL))
+                async with _one_at_a_time():
+                    # Calls that waited for the same folder share one write to it.
+                    if mine.outcome is None:
+                        ready = [w for w in self._waiting if w.outcome is None and w.rest() <= 0]
+                        await self._commit(ready)
+        finally:
+            self._waiting.remove(mine)
+        if isinstance(mine.outcome, Exception):
+            raise mine.outcome
+        return mine.outcome
+
+    async def _commit(self, writes: list[_Write]) -> None:
+        failure: Exception = StoreUnavailable("A write to KV was interrupted.")
+        try:
+            changes = [change for write in writes for change in write.changes]
+            old = await self._load(key for c in changes for key in (*c.expect, *c.put))
+            new = {folder: dict(rows) for folder, rows in old.items()}
+            made = [[_apply(new, change) for change in write.changes] for write in writes]
+            await _all(self._save(name, rows) for name, rows in new.items() if rows != old[name])
+            for write, outcome in zip(writes, made, strict=True):
+                write.outcome = outcome
+        except Exception as error:
+            failure = error
+        finally:
+            for write in writes:
+                if write.outcome is None:
+                    write.outcome = failure
+
+    async def _load(self, keys: Iterable[str]) -> dict[str, Folder]:
+        folders = list(dict.fromkeys(map(_folder, keys)))
+        texts = await _all(_result(self._binding.get(_kv_key(folder))) for folder in folders)
+        now = world().time()
+        return {
+            folder: {
+                name: (value, expires)
+                for name, (value, expires) in json.loads(text or "{}").items()
+                if expires is None or expires > now
+            }
+            for folder, text in zip(folders, texts, strict=True)
+        }
+
+    async def _save(self, folder: str, rows: Folder) -> None:
+        try:
+            key = _kv_key(folder)
+            await _result(self._put(key, rows) if rows else self._binding.delete(key))
+        finally:
+            now = world().monotonic()
+            _written.pop(folder, None)
+            _written[folder] = now
+            while not 0 <= now - _written[oldest := next(iter(_written))] < _WRITE_GAP:
+                del _written[oldest]
+
+    def _put(self, key: str, rows: Folder) -> Any:
+        text = json.dumps(rows, separators=(",", ":"))
+        last = max(math.inf if expires is None else expires for _, expires in rows.values())
+        if last < math.inf:
+            ttl = max(_SHORTEST_TTL, math.ceil(last - world().time()))
+            try:
+                return self._binding.put(key, text, expirationTtl=ttl)
+            except TypeError:
+                pass  # a plain put(key, value): the rows still carry their own expiry
+        return self._binding.put(key, text)
+
+
+@asynccontextmanager
+async def _one_at_a_time() -> AsyncIterator[None]:
+    # Polled, since an asyncio.Lock belongs to one loop, and a Worker can end without releasing it.
+    while (holder := _turn.setdefault("holder", mine := [world().monotonic()])) is not mine:
+        if abs(mine[0] - holder[0]) > 2 * CALL_LIMIT:
+            _turn.clear()
+        await asyncio.sleep(_POLL)
+    try:
+        yield
+    finally:
+        if _turn.get("holder") is mine:
+            _turn.clear()
+
+
+async def _all(calls: Iterable[Any]) -> list[Any]:
+    """Like gather, but no call is still running when it raises."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+async def _result(value: Any) -> Any:
+    return await value if isawaitable(value) else value
+
+
+def _folder(key: str) -> str:
+    return key.partition("/")[0]
+
+
+def _kv_key(folder: str) -> str:
+    key = f"cronroute:{folder}"
+    if len(key) <= _LONGEST_KEY:
+        return key
+    from hashlib import sha256
+
+    return f"{key[:100]}/{sha256(folder.encode()).hexdigest()}"
+
+
+def _value(folders: dict[str, Folder], key: str) -> str | None:
+    folder, _, name = key.partition("/")
+    row = folders[folder].get(name)
+    return row[0] if row else None
+
+
+def _apply(folders: dict[str, Folder], change: Change) -> bool:
+    if any(_value(folders, key) != value for key, value in change.expect.items()):
+        return False
+    for key, value in change.put.items():
+        folder, _, name = key.partition("/")
+        if value is None:
+            folders[folder].pop(name, None)
+        else:
+            ttl = change.ttl.get(key)
+            folders[folder][name] = (value, None if ttl is None else world().time() + ttl)
+    return True
