@@ -133,7 +133,11 @@ class Schedule:
     def matches_timestamp(self, at: int) -> bool:
         """`matches` in whole epoch seconds."""
         zone = self._zone or UTC
-        return is_run(self._pattern, zone, (EPOCH + timedelta(0, at)).astimezone(zone))
+        try:
+            moment = (EPOCH + timedelta(0, at)).astimezone(zone)
+        except OverflowError:
+            return False
+        return is_run(self._pattern, zone, moment)
 
     def describe(self, *, locale: str = "en", use_24_hour: bool = True) -> str:
         """The schedule in words."""

@@ -130,6 +130,7 @@ def _terms(dialect: Dialect) -> list[tuple[int, int]]:
         (1 << term, ALL_WEEKDAYS)
         for term in (*range(LAST, LAST + 31), *range(NEAREST + 1, NEAREST + LAST + 31))
         if day.term(day_text(term))[0] in dialect.syntax
+        and not dialect.last_nearest < term - NEAREST < LAST
     ] + [
         (ALL_DAYS, 1 << term)
         for term in range(7, FINAL + 7)

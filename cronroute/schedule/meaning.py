@@ -1,6 +1,8 @@
 """A key that is the same for two schedules when their instants are, whatever their spelling.
 
-Zones count as they are from 2026 on, or in the years of a year field.
+Zones count as they are from 2026 on, or in the years of a year field. Equal keys always mean
+equal instants. The reverse fails only for two schedules that agree thanks to a gap, such as
+02:00 and 03:00 on the one day of the year that has no 02:00.
 """
 
 from __future__ import annotations
@@ -59,19 +61,20 @@ def _clock(
     pattern: Pattern, zone: tzinfo, years: range, days: int, times: int
 ) -> tuple[int, object]:
     """An offset to count from, and what else about the zone shows in the runs, if anything."""
-    days_near, shifts, touched = _survey(zone, years)
-    offsets = [offset for offset, near in days_near.items() if near & days]
-    base = offsets[0]
-    if len(offsets) == 1:
-        return base, None
-    follows_clock = pattern.follows_clock
-    every_day = not pattern.years and days == _INNER[years]
-    if follows_clock and every_day:
-        steps = [divmod(offset - base, 60) for offset in offsets]
-        if all(not odd and _rotate(times, minutes) == times for minutes, odd in steps):
-            return base, None
-    kind_shows = follows_clock and bool(times & touched) and _meets_change(pattern, zone, years)
-    return next(iter(days_near)), (shifts, kind_shows)
+    stretches, first_offset, shifts, sizes, touched = _survey(zone, years)
+    # Where each day is alike, a change shows only if it moves the times off themselves.
+    if (
+        pattern.follows_clock
+        and not pattern.years
+        and days == _INNER[years]
+        and all(size % 60 == 0 and _rotate(times, size // 60) == times for size in sizes)
+    ):
+        return first_offset, None
+    used = {offset for offset, window, when in stretches if times & window and days & when}
+    kind_shows = pattern.follows_clock and times & touched and _meets_change(pattern, zone, years)
+    if len(used) == 1 and not kind_shows and (only := used.pop()) is not None:
+        return only, None
+    return first_offset, (shifts, bool(kind_shows))
 
 
 def _meets_change(pattern: Pattern, zone: tzinfo, years: range) -> bool:
@@ -86,24 +89,25 @@ def _meets_change(pattern: Pattern, zone: tzinfo, years: range) -> bool:
     return False
 
 
-def _survey_zone(zone: tzinfo, years: range) -> tuple[dict[int, int], bytes, int]:
-    """The days that each offset touches; the zone's shifts; the minutes of day that they touch."""
-    inner = _INNER[years]
-    days_near = {offset_at(zone, year_start(years[1]) - 1): 0}
-    for (_, _, offset, is_gap), days in clock_map(zone, years, True).items():
-        if days & inner and not is_gap:
-            days_near[offset] = days_near.get(offset, 0) | days & inner
+def _survey_zone(
+    zone: tzinfo, years: range
+) -> tuple[list[tuple[int | None, int, int]], int, frozenset[tuple[int, int]], set[int], int]:
+    """What `_clock` needs to know of a zone.
+
+    That is: its stretches as (offset or None in a gap, minutes of the day, days); its first
+    offset; its shifts as (instant, size); their sizes; and the minutes of the day they touch.
+    """
+    stretches = [
+        (None if is_gap else offset, span(since // 60, (until - 1) // 60), days)
+        for (since, until, offset, is_gap), days in clock_map(zone, years, False).items()
+    ]
     shifts, touched = [], 0
     for instant, before, after in changes(zone, years[1:-1]):
         shifts.append((instant, after - before))
         start, end = sorted((instant + before, instant + after))
-        touched |= _rotate(span(0, (end - start) // 60) & WHOLE_DAY, -(start // 60))
-        for day in range(start // DAY, end // DAY + 1):
-            for offset in (before, after):
-                bit = 1 << day - year_start(years[0]) // DAY
-                days_near[offset] = days_near.get(offset, 0) | bit
-    # As bytes, which keep their hash.
-    return days_near, repr(shifts).encode(), touched
+        touched |= _rotate(span(0, (end - start - 1) // 60) & WHOLE_DAY, -(start // 60))
+    first_offset = offset_at(zone, year_start(years[1]) - 1)
+    return stretches, first_offset, frozenset(shifts), {size for _, size in shifts}, touched
 
 
 _survey = per_zone(_survey_zone, 1024)

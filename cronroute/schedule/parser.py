@@ -147,39 +147,47 @@ def _check_runs(day: str, month: str, weekday: str, year: str, pattern: Pattern)
     )
 
 
-def _parses(text: str, dialect: Dialect) -> bool:
+def _fault_in(text: str, dialect: Dialect) -> str | None:
     try:
         PARSERS[dialect](text, explained=False)
-    except InvalidCron:
-        return False
-    return True
+    except InvalidCron as fault:
+        return str(fault)
+    return None
 
 
 def _explain(text: str, dialect: Dialect, fault: InvalidCron) -> InvalidCron:
     """The error for users: the parser's, unless the text is a known kind of near miss."""
-    bare = text[: MAX_LENGTH + 1].strip()
     why = str(fault)
+    bare = text[: MAX_LENGTH + 1].strip()
     words = bare.split()
+    sizes = [len(layout.split()) for layout in dialect.layouts]
+    count = _count_fields(words, sizes[0])
     if len(text) > MAX_LENGTH:
-        pass
-    elif fields := _fields_before_command(words, dialect):
+        return InvalidCron(f"Invalid cron expression {quote(' '.join(words[:count]))}: {why}.")
+    if count == len(words) - 1 and count + 1 in sizes and words[count].isalnum():
+        why += ". If the last word is a command, remove it"
+    elif count < len(words):
         # The command is left out of the message: it may hold a secret.
-        text, why = fields + " ...", "a command or a comment follows its fields: remove that"
+        fields = " ".join(words[:count])
+        text = fields + " ..."
+        why = _fault_in(fields, dialect) or "a command or a comment follows its fields: remove that"
     elif bare[:1] in ("'", '"', "`") and bare[0] == bare[-1]:
         why = "it is in quotes: remove them"
     elif bare.lower().startswith(("rate(", "at(")):
         why = "only cron(...) names times of day: write a step, as in cron(*/5 * * * ? *)"
-    elif "?" in bare or "(" in bare or len(words) not in (len(f.split()) for f in dialect.layouts):
-        others = [name for name, other in DIALECTS.items() if _parses(text, other)]
+    if "?" in bare or "(" in bare or len(words) not in sizes:
+        others = [name for name, other in DIALECTS.items() if not _fault_in(bare, other)]
         if others:
             why += f". It is valid with {' or '.join(f'dialect={name!r}' for name in others)}"
     return InvalidCron(f"Invalid cron expression {quote(text)}: {why}.")
 
 
-def _fields_before_command(words: list[str], dialect: Dialect) -> str:
-    for count in range(min(len(words) - 1, 8), 0, -1):
-        fields, following = " ".join(words[:count]), words[count]
-        is_field = following[0] in "0123456789*?+" or _parses(f"* * * * {following}", STANDARD)
-        if not is_field and _parses(fields, dialect):
-            return fields
-    return ""
+def _count_fields(words: list[str], fewest: int) -> int:
+    """How many of the words come before what looks like a crontab line's command."""
+    first = 1 if words and "TZ=" in words[0].upper() else 0
+    if first < len(words) and words[first][0] == "@":
+        return first + 1
+    for index, word in enumerate(words[first + fewest :], first + fewest):
+        if word[0] not in "0123456789*?+)" and _fault_in(f"* * * * {word[:3]}", STANDARD):
+            return index
+    return len(words)

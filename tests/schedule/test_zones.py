@@ -1,0 +1,137 @@
+import os
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta, timezone
+from zoneinfo import ZoneInfo
+
+import pytest
+import pytz
+from dateutil import tz
+
+from cronroute.errors import ValidationError
+from cronroute.schedule import next_run, parse_cron
+from cronroute.schedule.zones import resolve_zone, zone_name
+
+NEW_YORK = ZoneInfo("America/New_York")
+
+
+def python(code, **env):
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "America/New_York",
+        " america/new_york\n",
+        "AMERICA / NEW YORK",
+        NEW_YORK,
+        pytz.timezone("America/New_York"),
+        pytz.timezone("America/New_York").localize(datetime(2027, 7, 1)).tzinfo,
+        tz.gettz("America/New_York"),
+    ],
+)
+def test_one_zone_however_it_is_given(value):
+    assert resolve_zone(value) is NEW_YORK
+    run = next_run("30 2 * * *", datetime(2027, 3, 14), timezone=value)
+    assert run.isoformat() == "2027-03-14T03:00:00-04:00"
+
+
+@pytest.mark.parametrize(
+    "value", ["utc", "Etc/UTC", "GMT", "Z", "+00:00", UTC, pytz.utc, tz.UTC, ZoneInfo("Etc/UTC")]
+)
+def test_utc_and_its_aliases(value):
+    assert resolve_zone(value) is UTC
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "-03:30",
+        "UTC-03:30",
+        timezone(timedelta(hours=-3.5), "NST"),
+        pytz.FixedOffset(-210),
+        tz.tzoffset(None, -12600),
+    ],
+)
+def test_a_fixed_offset_has_a_name_that_reads_back(value):
+    assert zone_name(resolve_zone(value)) == "UTC-03:30"
+    assert parse_cron(str(parse_cron("0 9 * * *", timezone=value))) == parse_cron("30 12 * * *")
+
+
+def test_a_pytz_start_gives_the_right_offset_after_a_change():
+    start = pytz.timezone("America/New_York").localize(datetime(2027, 3, 13, 12))
+    assert next_run("0 9 * * *", start).isoformat() == "2027-03-14T09:00:00-04:00"
+
+
+@pytest.mark.parametrize(
+    ("value", "part"),
+    [
+        ("Europe/Berln", "did you mean 'Europe/Berlin'"),
+        ("tokyo", "did you mean 'Asia/Tokyo'"),
+        ("UTC+5", "UTC+05:30"),
+        ("", "IANA name"),
+        ("Europe", "Unknown"),
+        ("../zoneinfo/UTC", "Unknown"),
+        ("/etc/localtime", "Unknown"),
+        ("zone.tab", "Unknown"),
+        ("a\0b", "Unknown"),
+        ("x" * 100_000, "Unknown"),
+        (2, "or a tzinfo"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_an_unknown_zone(value, part):
+    with pytest.raises(ValidationError) as caught:
+        resolve_zone(value)
+    assert part in str(caught.value)
+    assert len(str(caught.value)) < 200
+
+
+def test_two_zones_in_conflict():
+    text = "CRON_TZ=America/New_York 0 9 * * *"
+    assert parse_cron(text, timezone=pytz.timezone("America/New_York")).timezone is NEW_YORK
+    for expr in (text, parse_cron("0 9 * * *", timezone=NEW_YORK)):
+        for call in (parse_cron, next_run):
+            with pytest.raises(ValidationError, match=r"America/New_York.*Europe/Berlin"):
+                call(expr, timezone="Europe/Berlin")
+
+
+@pytest.mark.parametrize("setting", ["Asia/Tokyo", ":Asia/Tokyo", "JST-9"])
+def test_local_is_the_machines_zone(setting):
+    code = "from cronroute.schedule import *; print(next_run('0 9 * * *', timezone='Local'))"
+    assert python(code, TZ=setting).endswith("09:00:00+09:00")
+
+
+def test_utc_needs_neither_tzdata_nor_dateutil():
+    code = """
+import sys
+sys.modules.update(tzdata=None, dateutil=None)
+from cronroute.errors import MissingDependency
+from cronroute.schedule import next_run, parse_cron
+print(next_run("@daily", timezone="utc").tzinfo, len({parse_cron("TZ=Etc/UTC @daily")}))
+for zone in ("Europe/Berlin", "local"):
+    try:
+        next_run("@daily", timezone=zone)
+    except MissingDependency as error:
+        print(error)
+"""
+    utc, berlin, local = python(code, PYTHONTZPATH="").splitlines()
+    assert utc == "UTC 1"
+    assert "tzdata" in berlin
+    assert "python-dateutil" in local
+
+
+def test_a_first_search_loads_nothing_heavy():
+    code = """
+import sys
+before = set(sys.modules)
+from cronroute.schedule import next_run
+next_run("0 9 * * MON")
+heavy = {"typing", "re", "dataclasses", "enum", "zoneinfo", "calendar", "asyncio", "babel"}
+print(heavy & set(sys.modules) - before)
+"""
+    assert python(code) == "set()"
