@@ -11,9 +11,10 @@ from cronroute.schedule.dialects import DIALECTS, STANDARD, find_dialect
 from cronroute.schedule.meaning import meaning
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.months import LAST, day_text, weekday_text
+from cronroute.schedule.odometer import runs
 from cronroute.schedule.parser import PARSERS, unwrap
 from cronroute.schedule.pattern import BACKWARD, FORWARD, Pattern
-from cronroute.schedule.search import is_run, nearest, place, runs, seek
+from cronroute.schedule.search import is_run, nearest, place, seek
 from cronroute.schedule.text import quote
 from cronroute.schedule.writer import write
 from cronroute.schedule.zones import NAMED, resolve_zone, zone_name

@@ -21,13 +21,13 @@ from cronroute.schedule.months import (
     ALL_DAYS,
     ALL_MONTHS,
     ALL_WEEKDAYS,
-    DAYS_PICKED,
     FINAL,
     LAST,
     NEAREST,
-    WEEKDAYS_PICKED,
     WHOLE,
+    day_picks,
     day_text,
+    weekday_picks,
     weekday_text,
 )
 from cronroute.schedule.pattern import Pattern
@@ -88,10 +88,10 @@ def propose_triggers(schedules: Iterable[Schedule], dialect: str, limit: int | N
 def _simple_parts(pattern: Pattern) -> list[Pattern]:
     """Patterns with no year and no OR that together cover this one."""
     parts = []
-    days, weekdays = DAYS_PICKED[pattern.days.bits], WEEKDAYS_PICKED[pattern.weekdays.bits]
-    for picked in (days, weekdays) if pattern.either_day else (pattern.picked,):
+    days, weekdays = pattern.days.picks, pattern.weekdays.picks
+    for picks in (days, weekdays) if pattern.either_day else (pattern.picks,):
         parts.append(part := copy(pattern))
-        part.picked, part.years = picked, 0
+        part.picks, part.years = picks, 0
     return parts
 
 
@@ -138,23 +138,24 @@ def _terms(dialect: Dialect) -> list[tuple[int, int]]:
     ]
 
 
-def _picked(days: int, weekdays: int) -> tuple[int, ...]:
-    return WEEKDAYS_PICKED[weekdays] if days == ALL_DAYS else DAYS_PICKED[days]
+@cache
+def _term_picks(dialect: Dialect) -> list[int]:
+    return [day_picks(days) & weekday_picks(weekdays) for days, weekdays in _terms(dialect)]
 
 
 @lru_cache(1024)
 def _fit(days: int, dialect: Dialect) -> tuple[int, int, int, int]:
     """The months, days and weekdays that these days touch, and the terms that hold them all."""
 
-    def shared(picked: tuple[int, ...], months: int = ALL_MONTHS) -> int:
-        return days & DAYS_OF[picked, months, YEARS]
+    def shared(picks: int, months: int = ALL_MONTHS) -> int:
+        return days & DAYS_OF[picks, months, YEARS]
 
-    terms = enumerate(_terms(dialect))
+    terms = enumerate(_term_picks(dialect))
     return (
         sum(1 << n for n in members(ALL_MONTHS) if shared(WHOLE, 1 << n)),
-        sum(1 << n for n in members(ALL_DAYS) if shared(DAYS_PICKED[1 << n])),
-        sum(1 << n for n in members(ALL_WEEKDAYS) if shared(WEEKDAYS_PICKED[1 << n])),
-        sum(1 << n for n, term in terms if shared(_picked(*term)) == days),
+        sum(1 << n for n in members(ALL_DAYS) if shared(day_picks(1 << n))),
+        sum(1 << n for n in members(ALL_WEEKDAYS) if shared(weekday_picks(1 << n))),
+        sum(1 << n for n, picks in terms if shared(picks) == days),
     )
 
 
@@ -163,7 +164,7 @@ def _day_fields(days: int, weekdays: int, terms: int, dialect: Dialect) -> tuple
     """Of the ways to name those days, the one that picks fewest: its count and its two fields."""
     ways = [(days, ALL_WEEKDAYS), (ALL_DAYS, weekdays)]
     ways += [_terms(dialect)[n] for n in members(terms)]
-    return min((sum(map(int.bit_count, _picked(*way))), *way) for way in ways)
+    return min(((day_picks(d) & weekday_picks(w)).bit_count(), d, w) for d, w in ways)
 
 
 def _wake_ups(trigger: Trigger, dialect: Dialect) -> int:

@@ -12,8 +12,15 @@ from cronroute.schedule.months import (
     LAST,
     NEAREST,
     SATURDAY,
+    day_picks,
+    month_picks,
+    weekday_picks,
 )
 from cronroute.schedule.text import quote
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 UNITS = ("second", "minute", "hour", "day", "month", "weekday", "year")
 FIRST_YEAR = 1970
@@ -22,16 +29,22 @@ NAMES = {
     "JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER",
     "weekday": "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY",
 }
+PICKERS: dict[str, Callable[[int], int]] = {
+    "day": day_picks,
+    "month": month_picks,
+    "weekday": weekday_picks,
+}
 
 
 class Field:
     """One field, shared by every schedule that spells it the same way."""
 
-    __slots__ = ("bits", "entry", "starred", "suffices")
+    __slots__ = ("bits", "entry", "picks", "starred", "suffices")
 
     bits: int
     entry: tuple[int, int]  # the value that a search meets first, backward and forward
     starred: bool  # it starts with `*`
+    picks: int  # day, month and weekday fields: see months.py
     suffices: bool  # day fields: it combines with the other one by OR
 
 
@@ -57,6 +70,7 @@ class FieldReader:
             for spelling in (name, name[:3])
         }
         self.is_day = unit in ("day", "weekday")
+        self.picker = PICKERS.get(unit)
         self.items = Memo(self.read_item)
         self.fields = Memo(self.read)
 
@@ -80,6 +94,8 @@ class FieldReader:
             bits |= known[item]
         if self.dialect is not STANDARD and "," in text:
             self.check_listable(text, text.split(","))
+        if self.picker is not None:
+            field.picks = self.picker(bits)
         field.bits = bits
         field.entry = bits.bit_length() - 1, (bits & -bits).bit_length() - 1
         return field

@@ -1,19 +1,19 @@
-"""Which days of a month a day field or a weekday field picks.
+"""Which days of a month the day, month and weekday fields pick.
 
 That depends only on the month's *shape*: its length and the weekday that it starts on. There
-are 28 shapes, so each field is worked out once, as 28 sets of days.
+are 28 shapes, so a field's *picks* are 28 sets of days, side by side in one integer.
 
 Calendar terms are members of a field's bit set, above its plain values.
 """
 
 from __future__ import annotations
 
-from operator import and_, or_
-
 from cronroute.schedule.bits import members, span
 from cronroute.schedule.memo import Memo
 
-Picked = tuple[int, ...]  # a set of days for each shape
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 # In the day field: L-n is LAST + n, nW is NEAREST + n, and L-nW is LAST + NEAREST + n.
 LAST, NEAREST = 32, 64
@@ -24,15 +24,23 @@ ALL_DAYS, ALL_MONTHS, ALL_WEEKDAYS = span(1, 31), span(1, 12), span(0, 6)
 SATURDAY, SUNDAY = 6, 0
 
 SHAPES = [(length, starts_on) for starts_on in range(7) for length in (28, 29, 30, 31)]
-WHOLE = tuple(span(1, length) for length, _ in SHAPES)
-UP_TO_28, UP_TO_29, UP_TO_30 = WHOLE[:3]
+LENGTHS = (0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
+
+
+def _in_each_shape(days: Callable[[int, int], int]) -> int:
+    return sum(days(*shape) << 32 * index for index, shape in enumerate(SHAPES))
+
+
+WHOLE = _in_each_shape(lambda length, _: span(1, length))
+_EACH_SHAPE = _in_each_shape(lambda *_: 1)
 
 
 def _shapes_of_year(kind: tuple[bool, int]) -> tuple[int, ...]:
     leap, weekday = kind
     shapes = [-1]  # months count from 1
-    for length in (31, 28 + leap, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31):
-        shapes.append(weekday * 4 + length - 28)
+    for month in range(1, 13):
+        length = LENGTHS[month] + (leap and month == 2)
+        shapes.append(32 * SHAPES.index((length, weekday)))
         weekday = (weekday + length) % 7
     return tuple(shapes)
 
@@ -46,8 +54,12 @@ def _shapes_of_cycle() -> list[tuple[int, ...]]:
     return years
 
 
-# SHAPE[year % 400][month] is an index into SHAPES.
+# A month's days are `picks >> SHAPE[year % 400][month] & ALL_DAYS`.
 SHAPE = _shapes_of_cycle()
+
+
+def month_length(shape: int) -> int:
+    return SHAPES[shape // 32][0]
 
 
 def _day_term(term: int, length: int, starts_on: int) -> int:
@@ -71,34 +83,31 @@ def _weekday_term(term: int, length: int, starts_on: int) -> int:
     return sum(1 << day for day in days)
 
 
-_DAY_TERMS: Memo[int, Picked] = Memo(lambda term: tuple(_day_term(term, *s) for s in SHAPES))
-_WEEKDAY_TERMS: Memo[int, Picked] = Memo(
-    lambda term: tuple(_weekday_term(term, *s) for s in SHAPES)
-)
+def _month_term(month: int, length: int, _: int) -> int:
+    return ALL_DAYS if length == LENGTHS[month] or (month, length) == (2, 29) else 0
 
 
-def _add_terms(picked: Picked, terms: int, table: Memo[int, Picked]) -> Picked:
-    for term in members(terms):
-        picked = tuple(map(or_, picked, table[term]))
-    return picked
+def _picker(term_days: Callable[[int, int, int], int]) -> Callable[[int], int]:
+    """From what one member picks in one shape, what a set of them picks in all."""
+    each: Memo[int, int] = Memo(lambda term: _in_each_shape(lambda *shape: term_days(term, *shape)))
+
+    def picks(bits: int) -> int:
+        total = 0
+        for term in members(bits):
+            total |= each[term]
+        return total
+
+    return picks
 
 
-def _pick_days(bits: int) -> Picked:
-    picked = (bits & UP_TO_28, bits & UP_TO_29, bits & UP_TO_30, bits & ALL_DAYS) * 7
-    return _add_terms(picked, bits & ~ALL_DAYS, _DAY_TERMS) if bits > ALL_DAYS else picked
+_term_picks = _picker(_day_term)
+weekday_picks = Memo(_picker(_weekday_term)).__getitem__
+month_picks = Memo(_picker(_month_term)).__getitem__  # every day of the shapes that they can have
 
 
-# From a field's bits to the days that it picks in each shape of month.
-DAYS_PICKED = Memo(_pick_days)
-WEEKDAYS_PICKED: Memo[int, Picked] = Memo(lambda bits: _add_terms((0,) * 28, bits, _WEEKDAY_TERMS))
-
-
-def _pick_both(key: tuple[int, int, bool]) -> Picked:
-    days, weekdays, either = key
-    return tuple(map(or_ if either else and_, DAYS_PICKED[days], WEEKDAYS_PICKED[weekdays]))
-
-
-BOTH_PICKED = Memo(_pick_both)
+def day_picks(bits: int) -> int:
+    plain = (bits & ALL_DAYS) * _EACH_SHAPE & WHOLE
+    return plain | _term_picks(bits & ~ALL_DAYS) if bits > ALL_DAYS else plain
 
 
 def day_text(term: int) -> str:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from datetime import datetime
+from operator import itemgetter
+
 from cronroute.errors import InvalidCron, ValidationError
-from cronroute.schedule.bits import members
 from cronroute.schedule.dialects import DIALECTS, FIVE, STANDARD, Dialect
 from cronroute.schedule.fields import READERS, UNITS
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import ALL_WEEKDAYS, BOTH_PICKED, DAYS_PICKED, NEAREST
+from cronroute.schedule.months import ALL_WEEKDAYS, NEAREST
 from cronroute.schedule.pattern import FORWARD, Pattern
 from cronroute.schedule.text import quote
 from cronroute.schedule.zones import resolve_zone
@@ -16,6 +18,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from datetime import tzinfo
+
+    Arranger = Callable[[list[str]], tuple[str, ...]]
 
 MAX_LENGTH = 1000
 MACROS = {
@@ -27,11 +31,11 @@ MACROS = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
-EVERY_KIND_OF_YEAR = range(2000, 2028)
 
 
 def _make_parser(dialect: Dialect) -> Callable[..., Pattern]:
     seconds, minutes, hours, days, months, weekdays, years = (r.fields for r in READERS[dialect])
+    arrangers: Memo[int, Arranger] = Memo(lambda count: _make_arranger(count, dialect))
     has_five = FIVE in dialect.layouts
 
     def parse(text: str, explained: bool = True) -> Pattern:
@@ -46,7 +50,9 @@ def _make_parser(dialect: Dialect) -> Callable[..., Pattern]:
             if len(words) == 5 and has_five:  # the usual form, spared the rearranging
                 (minute, hour, day, month, weekday), second, year = words, "0", "*"
             else:
-                second, minute, hour, day, month, weekday, year = _arrange(words, dialect)
+                second, minute, hour, day, month, weekday, year = arrangers[len(words)](
+                    [*words, "0", "*"]
+                )
             pattern.seconds = seconds[second]
             pattern.minutes = by_minute = minutes[minute]
             pattern.hours = by_hour = hours[hour]
@@ -58,14 +64,12 @@ def _make_parser(dialect: Dialect) -> Callable[..., Pattern]:
             pattern.follows_clock = by_minute.starred or by_hour.starred
             pattern.text = text
             pattern.dialect = dialect
-            if weekday == "*":
-                pattern.picked = picked = DAYS_PICKED[by_date.bits]
-            else:
-                pattern.picked = picked = BOTH_PICKED[by_date.bits, by_weekday.bits, either]
+            pattern.picks = (
+                by_date.picks | by_weekday.picks if either else by_date.picks & by_weekday.picks
+            )
             if dialect is not STANDARD:
                 _check_day_fields(day, weekday, pattern, dialect)
-            # Each month sometimes starts on a Sunday and has one of these three shapes.
-            if pattern.years or not (picked[0] and picked[2] and picked[3]):
+            if pattern.years or not pattern.picks & pattern.months.picks:
                 _check_runs(day, month, weekday, year, pattern)
         except InvalidCron as fault:
             if explained:
@@ -80,15 +84,14 @@ def _make_parser(dialect: Dialect) -> Callable[..., Pattern]:
 PARSERS = Memo(_make_parser)
 
 
-def _arrange(words: list[str], dialect: Dialect) -> list[str]:
-    """The words in the order of UNITS, with the missing ones filled in."""
+def _make_arranger(count: int, dialect: Dialect) -> Arranger:
+    """What puts that many words, followed by a spare "0" and "*", in the order of UNITS."""
     layouts = [layout.split() for layout in dialect.layouts]
     for units in layouts:
-        if len(units) == len(words):
-            named = {"second": "0", "year": "*", **dict(zip(units, words, strict=True))}
-            return [named[unit] for unit in UNITS]
+        if len(units) == count:
+            return itemgetter(*map([*units, "second", "year"].index, UNITS))
     forms = " or ".join(f"{len(units)} ({' '.join(units)})" for units in layouts)
-    raise InvalidCron(f"it has {len(words)} field{'s' * (len(words) != 1)}, and needs {forms}")
+    raise InvalidCron(f"it has {count} field{'s' * (count != 1)}, and needs {forms}")
 
 
 def unwrap(text: str, dialect: Dialect) -> tuple[list[str], tzinfo | None]:
@@ -135,10 +138,8 @@ def _check_day_fields(day: str, weekday: str, pattern: Pattern, dialect: Dialect
 
 
 def _check_runs(day: str, month: str, weekday: str, year: str, pattern: Pattern) -> None:
-    for sample in members(pattern.years) if pattern.years else EVERY_KIND_OF_YEAR:
-        for number in range(pattern.months.entry[FORWARD], 13):
-            if pattern.days_in(sample, number):
-                return
+    if pattern.years and pattern.find(datetime.min, FORWARD, None):
+        return
     words = {"day-of-month": day, "month": month, "day-of-week": weekday, "year": year}
     named = [f"{name} {quote(word, 30)}" for name, word in words.items() if word not in "*?"]
     raise InvalidCron(

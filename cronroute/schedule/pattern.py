@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import MAXYEAR, MINYEAR, datetime
 
 from cronroute.schedule.bits import lowest
-from cronroute.schedule.months import SHAPE
+from cronroute.schedule.months import ALL_DAYS, SHAPE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Pattern:
         "hours",
         "minutes",
         "months",
-        "picked",
+        "picks",
         "seconds",
         "text",
         "weekdays",
@@ -48,24 +48,20 @@ class Pattern:
     weekdays: Field
     years: int  # bits; 0 when the year is open
     either_day: bool
-    picked: tuple[int, ...]  # the days that both day fields give, in each shape of month
+    picks: int  # what the two day fields pick together: see months.py
     follows_clock: bool
     text: str  # as typed
     dialect: Dialect
     zone: tzinfo | None  # from CRON_TZ=
-
-    def days_in(self, year: int, month: int) -> int:
-        """The set of days on which it runs in that month."""
-        if not self.months.bits >> month & 1 or (self.years and not self.years >> year & 1):
-            return 0
-        return self.picked[SHAPE[year % 400][month]]
 
     def holds(self, wall: datetime) -> bool:
         return (
             self.minutes.bits >> wall.minute & 1 == 1
             and self.hours.bits >> wall.hour & 1 == 1
             and self.seconds.bits >> wall.second & 1 == 1
-            and self.days_in(wall.year, wall.month) >> wall.day & 1 == 1
+            and self.months.bits >> wall.month & 1 == 1
+            and self.picks >> SHAPE[wall.year % 400][wall.month] + wall.day & 1 == 1
+            and (not self.years or self.years >> wall.year & 1 == 1)
         )
 
     def find(self, start: datetime, forward: int, zone: tzinfo | None) -> datetime | None:
@@ -78,7 +74,7 @@ class Pattern:
         hours, minutes = self.hours, self.minutes
         second = self.seconds.entry[forward]
         months = self.months.bits if not self.years or self.years >> year & 1 else 0
-        days = self.picked[SHAPE[year % 400][month]] if months >> month & 1 else 0
+        days = self.picks >> SHAPE[year % 400][month] & ALL_DAYS if months >> month & 1 else 0
         if days >> day & 1:
             hour = start.hour
             if hours.bits >> hour & 1:
@@ -103,7 +99,7 @@ class Pattern:
                 months, month = self.months.bits, self.months.entry[forward]
             else:
                 return None
-            days = self.picked[SHAPE[year % 400][month]]
+            days = self.picks >> SHAPE[year % 400][month] & ALL_DAYS
         day = (days & -days if forward else days).bit_length() - 1
         hour, minute = hours.entry[forward], minutes.entry[forward]
         return datetime(year, month, day, hour, minute, second, 0, zone)

@@ -5,25 +5,21 @@ Away from a change, wall time and real time move together, and the others skip t
 
 from __future__ import annotations
 
-from datetime import MAXYEAR, UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from cronroute.errors import ValidationError
-from cronroute.schedule.bits import members
 from cronroute.schedule.changes import EPOCH, SECOND, change_near
-from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import SHAPE
-from cronroute.schedule.pattern import BEYOND, FORWARD
+from cronroute.schedule.pattern import FORWARD
 from cronroute.schedule.text import quote
 from cronroute.schedule.zones import READY, resolve_zone
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Generator, Iterator
     from datetime import tzinfo
 
     from cronroute.schedule.pattern import Pattern
 
-ONE_DAY, TWO_DAYS = timedelta(1), timedelta(2)
+ONE_DAY = timedelta(1)
 
 
 def wall_from(pattern: Pattern, wall: int, forward: int) -> int | None:
@@ -152,62 +148,3 @@ def is_run(pattern: Pattern, given: tzinfo | None, moment: datetime) -> bool:
         return pattern.holds(moment)
     instant = (moment - EPOCH) // SECOND
     return seek(pattern, zone, instant, FORWARD) == instant
-
-
-def runs(pattern: Pattern, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
-    """Every run strictly beyond `start`."""
-    while (run := nearest(pattern, zone, start, forward)) is not None:
-        yield run
-        start = run
-        if type(zone) in READY and pattern.holds(run):  # one moved by a gap is off the dial
-            start = yield from _count_on(pattern, zone, run, forward)
-
-
-# _IN_ORDER[forward][bits] lists a set in the order of travel.
-_IN_ORDER: list[Memo[int, tuple[int, ...]]] = [
-    Memo(lambda bits: members(bits)[::-1]),
-    Memo(members),
-]
-
-
-def _list_moves(key: tuple[int, int, int]) -> list[timedelta]:
-    minutes, seconds, forward = key
-    order = _IN_ORDER[forward]
-    times = [minute * 60 + second for minute in order[minutes] for second in order[seconds]]
-    return [timedelta(0, time) for time in times]
-
-
-_IN_HOUR = Memo(_list_moves, 128)
-_HOURS = [timedelta(0, hour * 3600) for hour in range(24)]
-
-
-def _count_on(
-    pattern: Pattern, zone: tzinfo, run: datetime, forward: int
-) -> Generator[datetime, None, datetime]:
-    """From one run, the next ones, like an odometer. It returns the last before a change."""
-    order, beyond, picked = _IN_ORDER[forward], BEYOND[forward], pattern.picked
-    all_months, all_hours = order[pattern.months.bits], order[pattern.hours.bits]
-    all_times = _IN_HOUR[pattern.minutes.bits, pattern.seconds.bits, forward]
-    year, allowed_days = run.year, beyond[run.day] | 1 << run.day
-    months = all_months[all_months.index(run.month) :]
-    hours = all_hours[all_hours.index(run.hour) :]
-    times = all_times[all_times.index(timedelta(0, run.minute * 60 + run.second)) + 1 :]
-    while 0 < year < MAXYEAR:
-        shapes = SHAPE[year % 400]
-        for month in months:
-            for day in order[picked[shapes[month]] & allowed_days]:
-                midnight = datetime(year, month, day, 0, 0, 0, 0, zone)
-                if zone is not UTC and zone.utcoffset(midnight) != zone.utcoffset(
-                    midnight + TWO_DAYS
-                ):
-                    return run
-                for hour in hours:
-                    on_the_hour = midnight + _HOURS[hour]
-                    for time in times:
-                        yield (run := on_the_hour + time)
-                    times = all_times
-                hours = all_hours
-            allowed_days = -1
-        months = all_months
-        year = pattern.year_beyond(year, forward)
-    return run

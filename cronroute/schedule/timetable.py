@@ -9,7 +9,7 @@ from __future__ import annotations
 from cronroute.schedule.bits import members, span
 from cronroute.schedule.changes import DAY, changes, offset_at, per_zone, year_start
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import SHAPE, SHAPES
+from cronroute.schedule.months import ALL_DAYS, SHAPE, month_length
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,15 +35,15 @@ def own_years(years: int) -> range:
     return range((years & -years).bit_length() - 2, years.bit_length() + 1)
 
 
-def _lay_out(key: tuple[tuple[int, ...], int, range]) -> int:
-    picked, months, years = key
+def _lay_out(key: tuple[int, int, range]) -> int:
+    picks, months, years = key
 
     def one_year(shapes: tuple[int, ...]) -> tuple[int, int]:
         days = length = 0
         for month in range(1, 13):
             if months >> month & 1:
-                days |= picked[shapes[month]] >> 1 << length
-            length += SHAPES[shapes[month]][0]
+                days |= (picks >> shapes[month] & ALL_DAYS) >> 1 << length
+            length += month_length(shapes[month])
         return days, length
 
     kinds, total = Memo(one_year), 0
@@ -53,13 +53,13 @@ def _lay_out(key: tuple[tuple[int, ...], int, range]) -> int:
     return total
 
 
-# (the days picked in each shape of month, the months, the years) -> the days of those years
+# DAYS_OF[picks, months, years] is the set of those days.
 DAYS_OF = Memo(_lay_out, 1024)
 
 
 def local_days(pattern: Pattern, years: range) -> int:
     """The dates on which it runs, on its own clock."""
-    days = DAYS_OF[pattern.picked, pattern.months.bits, years]
+    days = DAYS_OF[pattern.picks, pattern.months.bits, years]
     return days & _YEAR_DAYS[pattern.years, years] if pattern.years else days
 
 

@@ -1,0 +1,91 @@
+"""Run after run. Counting on from one is several times quicker than a search for each."""
+
+from __future__ import annotations
+
+from datetime import MAXYEAR, UTC, datetime, timedelta
+
+from cronroute.schedule.bits import members
+from cronroute.schedule.memo import Memo
+from cronroute.schedule.months import ALL_DAYS, LENGTHS, SHAPE, month_length
+from cronroute.schedule.pattern import BEYOND
+from cronroute.schedule.search import nearest
+from cronroute.schedule.zones import READY
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Generator, Iterator
+    from datetime import tzinfo
+
+    from cronroute.schedule.pattern import Pattern
+
+TWO_DAYS = timedelta(2)
+
+
+def runs(pattern: Pattern, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
+    """Every run strictly beyond `start`."""
+    while (run := nearest(pattern, zone, start, forward)) is not None:
+        yield (start := run)
+        if zone is UTC or (type(zone) in READY and pattern.holds(run) and _is_plain(zone, run)):
+            start = yield from _count_on(pattern, zone, run, forward)
+
+
+def _is_plain(zone: tzinfo, wall: datetime) -> bool:
+    """Whether the clock shows this time exactly once."""
+    return zone.utcoffset(wall) == zone.utcoffset(wall.replace(fold=1 - wall.fold))
+
+
+# _IN_ORDER[forward][bits] lists a set in the order of travel.
+_IN_ORDER: list[Memo[int, tuple[int, ...]]] = [
+    Memo(lambda bits: members(bits)[::-1]),
+    Memo(members),
+]
+
+
+def _list_moves(key: tuple[int, int, int]) -> list[timedelta]:
+    minutes, seconds, forward = key
+    order = _IN_ORDER[forward]
+    times = [minute * 60 + second for minute in order[minutes] for second in order[seconds]]
+    return [timedelta(0, time) for time in times]
+
+
+_IN_HOUR = Memo(_list_moves, 128)
+_HOURS = [timedelta(0, hour * 3600) for hour in range(24)]
+_DAYS = [timedelta(day - 1) for day in range(367)]
+# _DATES[is_leap][month][day] is that date's distance from 1 January.
+_DATES = [
+    [_DAYS[sum(LENGTHS[:month]) + (leap and month > 2) :] for month in range(13)]
+    for leap in (False, True)
+]
+
+
+def _count_on(
+    pattern: Pattern, zone: tzinfo, run: datetime, forward: int
+) -> Generator[datetime, None, datetime]:
+    """The runs after one, up to the first skipped or repeated time. It returns the last."""
+    order, beyond, picks = _IN_ORDER[forward], BEYOND[forward], pattern.picks
+    all_months, all_hours = order[pattern.months.bits], order[pattern.hours.bits]
+    all_times = _IN_HOUR[pattern.minutes.bits, pattern.seconds.bits, forward]
+    offset = zone.utcoffset
+    year, allowed_days = run.year, beyond[run.day] & ALL_DAYS | 1 << run.day
+    months = all_months[all_months.index(run.month) :]
+    hours = all_hours[all_hours.index(run.hour) :]
+    times = all_times[all_times.index(timedelta(0, run.minute * 60 + run.second)) + 1 :]
+    while 0 < year < MAXYEAR:
+        shapes, new_year = SHAPE[year % 400], datetime(year, 1, 1, 0, 0, 0, 0, zone)
+        dates = _DATES[month_length(shapes[2]) - 28]
+        for month in months:
+            for day in order[picks >> shapes[month] & allowed_days]:
+                midnight = new_year + dates[month][day]
+                calm = zone is UTC or offset(midnight) == offset(midnight + TWO_DAYS)
+                for hour in hours:
+                    on_the_hour = midnight + _HOURS[hour]
+                    for time in times:
+                        if not calm and not _is_plain(zone, on_the_hour + time):
+                            return run
+                        yield (run := on_the_hour + time)
+                    times = all_times
+                hours = all_hours
+            allowed_days = ALL_DAYS
+        months = all_months
+        year = pattern.year_beyond(year, forward)
+    return run
