@@ -62,7 +62,7 @@ _around_day = per_zone(
 
 def change_near(zone: tzinfo, moment: int) -> Change:
     """The change within a day or so. No clock moves by more than a day, or twice in three."""
-    return (moment, 0, 0) if zone is UTC else _around_day(zone, moment // DAY)
+    return _around_day(zone, moment // DAY)
 
 
 def _list_changes(zone: tzinfo, year: int) -> list[Change]:

@@ -243,8 +243,9 @@ def parse_cron(
     if type(expr) is str and dialect == "standard":
         if timezone is None:
             return _SCHEDULES[expr]
-        if type(timezone) is str:
+        if type(timezone) is str and timezone in NAMED:
             return _SCHEDULES_IN_ZONE[expr, timezone]
+        return _bind(_SCHEDULES[expr], resolve_zone(timezone))
     patterns = _PATTERNS[find_dialect(dialect).name]
     if isinstance(expr, Schedule):
         schedule = expr
@@ -272,8 +273,7 @@ def next_run(
         if timezone is None:
             run = nearest(pattern, pattern.zone, after, FORWARD)
         elif pattern.zone is None:
-            zone = NAMED[timezone] if type(timezone) is str else resolve_zone(timezone)
-            run = nearest(pattern, zone, after, FORWARD)
+            run = nearest(pattern, resolve_zone(timezone), after, FORWARD)
         else:
             run = None
         if run is not None:

@@ -25,12 +25,14 @@ ONE_DAY = timedelta(1)
 def wall_from(pattern: Pattern, wall: int, forward: int) -> int | None:
     """The nearest of the pattern's wall times at or beyond this one."""
     found = pattern.find(EPOCH + timedelta(0, wall - 1 if forward else wall + 1), forward, UTC)
-    return None if found is None else (found - EPOCH) // SECOND
+    return None if found is None else int(found.timestamp())
 
 
 def seek(pattern: Pattern, zone: tzinfo, start: int, forward: int) -> int | None:
     """The nearest run at or beyond `start`, in epoch seconds."""
     try:
+        if zone is UTC:
+            return wall_from(pattern, start, forward)
         rule = _seek_real_time if pattern.follows_clock else _seek_fixed_time
         return rule(pattern, zone, start, forward)
     except OverflowError:  # past the years that datetime has

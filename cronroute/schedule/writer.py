@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from cronroute.errors import InvalidCron
 from cronroute.schedule.bits import lowest, members, span
+from cronroute.schedule.dialects import STANDARD, Dialect
 from cronroute.schedule.fields import READERS, UNITS
 from cronroute.schedule.months import ALL_DAYS, ALL_WEEKDAYS, FINAL, day_text, weekday_text
 from cronroute.schedule.parser import PARSERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cronroute.schedule.dialects import Dialect
     from cronroute.schedule.fields import FieldReader
     from cronroute.schedule.pattern import Pattern
 
@@ -20,9 +20,8 @@ def write(pattern: Pattern, dialect: Dialect) -> str:
     times = [pattern.seconds.bits, pattern.minutes.bits, pattern.hours.bits]
     dates = [pattern.days.bits, pattern.months.bits, pattern.weekdays.bits, pattern.years]
     text = write_bits(times + dates, dialect, pattern.either_day, pattern.follows_clock)
-    PARSERS[dialect](
-        text, explained=False
-    )  # the reader knows which terms the dialect has, and where
+    if dialect is not STANDARD:
+        PARSERS[dialect](text, explained=False)  # it knows which terms the dialect has, and where
     return text
 
 

@@ -8,6 +8,7 @@ from cronroute.errors import MissingDependency, ValidationError
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.text import quote
 
+ZERO = timedelta(0)
 UTC_NAMES = {"utc", "uct", "z", "zulu", "universal", "gmt", "gmt0", "gmt+0", "gmt-0", "greenwich"}
 
 # The kinds of tzinfo that need no conversion. ZoneInfo joins on first sight, as it is slow to
@@ -18,20 +19,20 @@ READY: set[type] = {timezone}
 def resolve_zone(value: str | tzinfo) -> tzinfo:
     """The zone for an IANA name in any letter case, "local", or any library's tzinfo."""
     if isinstance(value, str):
-        return NAMED[value]
+        return NAMED.get(value) or _find(value)
     if not isinstance(value, tzinfo):
         raise ValidationError(
             f"A time zone is a name such as 'Europe/Berlin', or a tzinfo, not {quote(value)}."
         )
     if type(value) not in READY:
         value = _convert(value)
-    return UTC if value.utcoffset(None) == timedelta(0) else value
+    return UTC if value.utcoffset(None) == ZERO else value
 
 
 def zone_name(zone: tzinfo) -> str:
     """The name that `resolve_zone` reads back, where the zone has one."""
     offset = zone.utcoffset(None)
-    if offset is not None and not offset:
+    if offset == ZERO:
         return "UTC"
     return _iana_name(zone) or str(zone if offset is None else timezone(offset))
 
@@ -49,29 +50,25 @@ def _iana_name(zone: tzinfo) -> str | None:
 
         path = realpath(path)  # /etc/localtime is a link
     name = path.replace("\\", "/").rpartition("zoneinfo/")[2]
-    return name if _is_name(name) else None
+    return _KNOWN[None].get(name.lower())
 
 
 def _convert(zone: tzinfo) -> tzinfo:
     if type(zone).__module__ == "zoneinfo":
         READY.add(type(zone))
         return zone
-    if name := _iana_name(zone):
-        return NAMED[name]
     offset = zone.utcoffset(None)
+    if offset != ZERO and (name := _iana_name(zone)) and name.lower() in _KNOWN[None]:
+        return NAMED[name]
     return zone if offset is None else timezone(offset)
 
 
-def _is_name(text: str) -> bool:
-    """Whether it has the form of an IANA name, which rules out any other path."""
-    return (
-        text.isascii()
-        and len(text) < 64
-        and all(
-            part[:1].isalpha() and all(c.isalnum() or c in "_+-" for c in part)
-            for part in text.split("/")
-        )
-    )
+def _find(name: str) -> tzinfo:
+    if name.strip().lower() == "local":  # kept out of NAMED, as TZ can change
+        from os import environ
+
+        return _LOCAL[environ.get("TZ")]
+    return NAMED[name]
 
 
 def _load(typed: str) -> tzinfo:
@@ -79,8 +76,6 @@ def _load(typed: str) -> tzinfo:
     folded = name.lower()
     if folded.removeprefix("etc/") in UTC_NAMES:
         return UTC
-    if folded == "local":
-        return _local_zone()
     if (offset := _read_offset(folded.removeprefix("utc"))) is not None:
         return timezone(offset)
 
@@ -126,7 +121,7 @@ def _suggest(folded: str, known: dict[str, str]) -> str:
     return "use an IANA name such as 'Europe/Berlin', or an offset such as 'UTC+05:30'"
 
 
-def _local_zone() -> tzinfo:
+def _local_zone(_: str | None) -> tzinfo:
     try:
         from dateutil import tz
     except ImportError:
@@ -137,4 +132,5 @@ def _local_zone() -> tzinfo:
 
 
 _KNOWN = Memo(_list_zones)
+_LOCAL = Memo(_local_zone, 16)
 NAMED = Memo(_load, 1024)

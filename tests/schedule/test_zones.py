@@ -106,6 +106,12 @@ def test_local_is_the_machines_zone(setting):
     assert python(code, TZ=setting).endswith("09:00:00+09:00")
 
 
+def test_local_follows_the_tz_variable(monkeypatch):
+    for name in ("Asia/Tokyo", "Europe/Berlin"):
+        monkeypatch.setenv("TZ", name)
+        assert parse_cron("@daily", timezone="local").timezone is ZoneInfo(name)
+
+
 def test_utc_needs_neither_tzdata_nor_dateutil():
     code = """
 import sys
