@@ -87,12 +87,15 @@ def propose_triggers(schedules: Iterable[Schedule], dialect: str, limit: int | N
 
 def _simple_parts(pattern: Pattern) -> list[Pattern]:
     """Patterns with no year and no OR that together cover this one."""
-    parts = []
-    days, weekdays = pattern.days.picks, pattern.weekdays.picks
-    for picks in (days, weekdays) if pattern.either_day else (pattern.picks,):
-        parts.append(part := copy(pattern))
-        part.picks, part.years = picks, 0
-    return parts
+    by_date, by_weekday = copy(pattern), copy(pattern)
+    by_date.years = by_weekday.years = 0
+    if not pattern.either_day:
+        return [by_date]
+    daily = parse_cron("@daily")._pattern
+    by_date.weekdays, by_date.picks = daily.weekdays, pattern.days.picks
+    by_weekday.days, by_weekday.picks = daily.days, pattern.weekdays.picks
+    by_date.either_day = by_weekday.either_day = False
+    return [by_date, by_weekday]
 
 
 def _triggers_for(schedule: Schedule, dialect: Dialect) -> Iterator[Trigger]:

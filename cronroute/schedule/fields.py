@@ -107,7 +107,7 @@ class FieldReader:
             return "*", False
         if text[0] == "+" and self.unit == "weekday":
             self.require("+", text)
-            return text[1:], False
+            return text[1:] or text, False
         return text, text[0] != "*" if self.dialect.star_means_and else text != "*"
 
     def check_listable(self, text: str, items: list[str]) -> None:

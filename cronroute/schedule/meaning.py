@@ -61,20 +61,21 @@ def _clock(
     pattern: Pattern, zone: tzinfo, years: range, days: int, times: int
 ) -> tuple[int, object]:
     """An offset to count from, and what else about the zone shows in the runs, if anything."""
-    stretches, first_offset, shifts, sizes, touched = _survey(zone, years)
+    survey = _survey(zone, years)
     # Where each day is alike, a change shows only if it moves the times off themselves.
     if (
         pattern.follows_clock
         and not pattern.years
         and days == _INNER[years]
-        and all(size % 60 == 0 and _rotate(times, size // 60) == times for size in sizes)
+        and all(size % 60 == 0 and _rotate(times, size // 60) == times for size in survey.sizes)
     ):
-        return first_offset, None
-    used = {offset for offset, window, when in stretches if times & window and days & when}
-    kind_shows = pattern.follows_clock and times & touched and _meets_change(pattern, zone, years)
+        return survey.first_offset, None
+    used = {offset for offset, window, when in survey.stretches if times & window and days & when}
+    may_meet = pattern.follows_clock and times & survey.touched_times and days & survey.touched_days
+    kind_shows = bool(may_meet) and _meets_change(pattern, zone, years)
     if len(used) == 1 and not kind_shows and (only := used.pop()) is not None:
         return only, None
-    return first_offset, (shifts, bool(kind_shows))
+    return survey.first_offset, (survey.shifts, kind_shows)
 
 
 def _meets_change(pattern: Pattern, zone: tzinfo, years: range) -> bool:
@@ -89,25 +90,25 @@ def _meets_change(pattern: Pattern, zone: tzinfo, years: range) -> bool:
     return False
 
 
-def _survey_zone(
-    zone: tzinfo, years: range
-) -> tuple[list[tuple[int | None, int, int]], int, frozenset[tuple[int, int]], set[int], int]:
-    """What `_clock` needs to know of a zone.
+class _Survey:
+    """What `_clock` needs to know of a zone in those years."""
 
-    That is: its stretches as (offset or None in a gap, minutes of the day, days); its first
-    offset; its shifts as (instant, size); their sizes; and the minutes of the day they touch.
-    """
-    stretches = [
-        (None if is_gap else offset, span(since // 60, (until - 1) // 60), days)
-        for (since, until, offset, is_gap), days in clock_map(zone, years, False).items()
-    ]
-    shifts, touched = [], 0
-    for instant, before, after in changes(zone, years[1:-1]):
-        shifts.append((instant, after - before))
-        start, end = sorted((instant + before, instant + after))
-        touched |= _rotate(span(0, (end - start - 1) // 60) & WHOLE_DAY, -(start // 60))
-    first_offset = offset_at(zone, year_start(years[1]) - 1)
-    return stretches, first_offset, frozenset(shifts), {size for _, size in shifts}, touched
+    def __init__(self, zone: tzinfo, years: range) -> None:
+        self.first_offset = offset_at(zone, year_start(years[1]) - 1)
+        # Each is an offset (None in a gap), minutes of the day, and days.
+        self.stretches = [
+            (None if is_gap else offset, span(since // 60, (until - 1) // 60), days)
+            for (since, until, offset, is_gap), days in clock_map(zone, years, False).items()
+        ]
+        listed = changes(zone, years[1:-1])
+        self.shifts = frozenset((instant, after - before) for instant, before, after in listed)
+        self.sizes = {size for _, size in self.shifts}
+        self.touched_times = self.touched_days = 0
+        for instant, *offsets in listed:
+            start, end = sorted(instant + offset - year_start(years[0]) for offset in offsets)
+            minutes = span(0, (end - start - 1) // 60) & WHOLE_DAY
+            self.touched_times |= _rotate(minutes, -(start // 60))
+            self.touched_days |= span(start // DAY, (end - 1) // DAY)
 
 
-_survey = per_zone(_survey_zone, 1024)
+_survey = per_zone(_Survey, 1024)

@@ -165,7 +165,9 @@ def _explain(text: str, dialect: Dialect, fault: InvalidCron) -> InvalidCron:
     count = _count_fields(words, sizes[0])
     if len(text) > MAX_LENGTH:
         return InvalidCron(f"Invalid cron expression {quote(' '.join(words[:count]))}: {why}.")
-    if count == len(words) - 1 and count + 1 in sizes and words[count].isalnum():
+    if count < len(words) and words[count] in ("-", ",", "/"):
+        text, why = " ".join(words[: count + 1]) + " ...", "a field has spaces in it: remove them"
+    elif count == len(words) - 1 and count + 1 in sizes and words[count].isalpha():
         why += ". If the last word is a command, remove it"
     elif count < len(words):
         # The command is left out of the message: it may hold a secret.
@@ -176,11 +178,20 @@ def _explain(text: str, dialect: Dialect, fault: InvalidCron) -> InvalidCron:
         why = "it is in quotes: remove them"
     elif bare.lower().startswith(("rate(", "at(")):
         why = "only cron(...) names times of day: write a step, as in cron(*/5 * * * ? *)"
-    if "?" in bare or "(" in bare or len(words) not in sizes:
-        others = [name for name, other in DIALECTS.items() if not _fault_in(bare, other)]
-        if others:
-            why += f". It is valid with {' or '.join(f'dialect={name!r}' for name in others)}"
+    elif others := _likely_dialects(bare, len(words) in sizes):
+        why += f". It is valid with {' or '.join(f'dialect={name!r}' for name in others[:2])}"
+    elif len(words) == 6 and not _fault_in(f"0 {bare}", dialect) and words[5][:4].isdigit():
+        why += ". A year needs seven fields, with seconds first"
     return InvalidCron(f"Invalid cron expression {quote(text)}: {why}.")
+
+
+def _likely_dialects(text: str, right_size: bool) -> list[str]:
+    """Those that read it, where its form and not a slip suggests another dialect."""
+    return [
+        name
+        for name, other in DIALECTS.items()
+        if (not right_size or ("?" in text and other.one_day_field)) and not _fault_in(text, other)
+    ]
 
 
 def _count_fields(words: list[str], fewest: int) -> int:
@@ -189,6 +200,9 @@ def _count_fields(words: list[str], fewest: int) -> int:
     if first < len(words) and words[first][0] == "@":
         return first + 1
     for index, word in enumerate(words[first + fewest :], first + fewest):
-        if word[0] not in "0123456789*?+)" and _fault_in(f"* * * * {word[:3]}", STANDARD):
+        named = (
+            word[:3].upper() in READERS[STANDARD][5].names or word.upper().rstrip("01234567") == "L"
+        )
+        if not (named or word[0] in "0123456789*?+)") or not {*word}.isdisjoint(".:=_@"):
             return index
     return len(words)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from cronroute.schedule.bits import members, span
 from cronroute.schedule.changes import DAY, changes, offset_at, per_zone, year_start
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import ALL_DAYS, SHAPE, month_length
+from cronroute.schedule.months import ALL_DAYS, ALL_MONTHS, SHAPE, WHOLE, month_length
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,12 +54,16 @@ def _lay_out(key: tuple[int, int, range]) -> int:
 
 
 # DAYS_OF[picks, months, years] is the set of those days.
-DAYS_OF = Memo(_lay_out, 1024)
+DAYS_OF = Memo(_lay_out, 2048)
 
 
 def local_days(pattern: Pattern, years: range) -> int:
     """The dates on which it runs, on its own clock."""
-    days = DAYS_OF[pattern.picks, pattern.months.bits, years]
+    # Field by field, as schedules share far more fields than combinations of them.
+    by_date = DAYS_OF[pattern.days.picks, ALL_MONTHS, years]
+    by_weekday = DAYS_OF[pattern.weekdays.picks, ALL_MONTHS, years]
+    days = by_date | by_weekday if pattern.either_day else by_date & by_weekday
+    days &= DAYS_OF[WHOLE, pattern.months.bits, years]
     return days & _YEAR_DAYS[pattern.years, years] if pattern.years else days
 
 
