@@ -1,0 +1,120 @@
+import asyncio
+import subprocess
+import sys
+from uuid import uuid4
+
+import pytest
+
+from cronroute.errors import ValidationError
+from cronroute.stores import D1Store, KVStore, MemoryStore, RedisStore, SQLiteStore
+from cronroute.testing.contract import StoreContract
+from tests.servers import redis_cluster, redis_sentinels, redis_server, valkey_server
+from tests.stores.stand_ins import D1Binding, KVBinding, run_without_waiting
+
+
+class TestMemory(StoreContract):
+    make_store = MemoryStore
+
+
+class TestSQLite(StoreContract):
+    @pytest.fixture(autouse=True)
+    def folder(self, tmp_path):
+        self.make_store = lambda: SQLiteStore(tmp_path / "cron.db")
+
+
+class TestD1(StoreContract):
+    def make_store(self):
+        return D1Store(D1Binding())
+
+
+class TestKV(StoreContract):
+    # Callers in one process take turns, so it passes even the checks of an atomic store.
+    run = staticmethod(run_without_waiting)
+
+    def make_store(self):
+        return KVStore(KVBinding())
+
+
+@pytest.fixture(
+    scope="module", params=[redis_server, valkey_server, redis_sentinels, redis_cluster]
+)
+def url(request):
+    with request.param() as servers:
+        yield servers.url
+
+
+class TestRedis(StoreContract):
+    @pytest.fixture(autouse=True)
+    def server(self, url):
+        self.make_store = lambda: RedisStore(url, namespace=uuid4().hex)
+
+
+class OneLoop(MemoryStore):
+    any_loop = False  # so that virtual time need not wait for threads
+
+
+def broken(method, alter):
+    """A MemoryStore that alters each item given to `method`."""
+
+    async def call(self, items):
+        return await getattr(MemoryStore, method)(self, [alter(item) for item in items])
+
+    return type("Broken", (OneLoop,), {method: call})
+
+
+class ChecksThenWrites(OneLoop):
+    async def write(self, changes):
+        made = await super().write([change._replace(put={}, ttl={}) for change in changes])
+        await asyncio.sleep(0)
+        await super().write(
+            [c._replace(expect={}) for c, ok in zip(changes, made, strict=True) if ok]
+        )
+        return made
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        broken("write", lambda change: change._replace(expect={})),
+        broken("write", lambda change: change._replace(ttl={})),
+        broken("write", lambda c: c._replace(put={k: v or None for k, v in c.put.items()})),
+        broken("write", lambda c: c._replace(ttl=dict.fromkeys(c.ttl, 0.001))),
+        broken("scan", lambda scan: scan._replace(high=scan.high + " ")),
+        broken("scan", lambda scan: scan._replace(descending=False)),
+        broken("scan", lambda scan: scan._replace(limit=min(scan.limit, 500))),
+        broken("read", lambda key: key[:512]),
+        ChecksThenWrites,
+    ],
+)
+def test_the_contract_fails_a_broken_store(faulty):
+    contract = StoreContract()
+    contract.make_store = faulty
+    with pytest.raises(AssertionError):
+        run_without_waiting(contract.check_all())
+
+
+def test_the_contract_passes_a_sound_store_without_pytest():
+    contract = StoreContract()
+    contract.make_store = OneLoop
+    run_without_waiting(contract.check_all())
+
+
+def test_importing_the_stores_loads_no_driver():
+    code = "import sys, cronroute.stores; assert not {'redis', 'sqlite3'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        MemoryStore,
+        lambda keep: SQLiteStore("cron.db", keep=keep),
+        lambda keep: D1Store(D1Binding(), keep=keep),
+        lambda keep: KVStore(KVBinding(), keep=keep),
+        lambda keep: RedisStore("unix:///unused.sock", namespace="shop", keep=keep),
+    ],
+)
+def test_every_store_takes_keep(make):
+    assert make(keep=7).keep == 7
+    with pytest.raises(ValidationError, match="keep"):
+        make(keep=0)
