@@ -26,7 +26,8 @@ _REPLY_LIMIT = CALL_LIMIT - 1
 _CONNECT_LIMIT = 2
 _SENTINEL_LIMIT = 0.5
 _SENTINEL_REST = 5  # seconds for which a silent sentinel isn't asked, while enough others answer
-_REPLICA_WAIT_MS = 500
+_ALL_REPLICAS_MS = 500
+_ONE_REPLICA_MS = 1500  # one that has just connected takes up to a second to start following
 
 
 def limited(settings: Settings, seconds: float = _REPLY_LIMIT) -> Settings:
@@ -172,7 +173,10 @@ class SentinelLink(_MovingLink):
         role, _, replicas, *_ = _ask(connection, "ROLE")
         if role != b"master":
             raise redis.ConnectionError("The master has been replaced.")
-        if replicas and not _ask(connection, "WAIT", len(replicas), _REPLICA_WAIT_MS):
+        if replicas and not (
+            _ask(connection, "WAIT", len(replicas), _ALL_REPLICAS_MS)
+            or _ask(connection, "WAIT", 1, _ONE_REPLICA_MS)
+        ):
             raise redis.ConnectionError("No replica confirmed the write.")
         if self._agreed_master() != (connection.host, connection.port):
             raise redis.ConnectionError("The master has been replaced.")
