@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import TypeVar
@@ -44,9 +45,9 @@ class World:
         """Block a task's thread until `flag` is set."""
         return threading.Event.wait(flag, timeout)
 
-    def store(self, store: T) -> T:
-        """The store to use where the user named `store`."""
-        return store
+    def store(self, find: Callable[[], T]) -> T:
+        """The store to use in place of the user's, which `find` gives."""
+        return find()
 
 
 WORLD = ContextVar("cronroute_world", default=World())  # noqa: B039 (it has no state)

@@ -1,0 +1,1 @@
+"""The rules for claims, leases and history, written once for every store."""

@@ -1,0 +1,157 @@
+"""Once per instant: claiming a group of tasks, and accounting for the instants that nobody took."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from cronroute.ledger.claims import Claim, Terms, settle
+from cronroute.ledger.rows import NOBODY, Head, Record, Status, TaskRows, slot, to_json, whole
+from cronroute.ledger.transactions import Steps
+from cronroute.stores.protocol import Change
+
+MISSED = str(Record(Status.MISSED, NOBODY))
+INTERRUPTED = (Status.LOST, Status.CANCELLED)
+TOO_OLD = Record(
+    Status.SKIPPED, NOBODY, to_json({"reason": "too old: its record has been dropped"})
+)
+SPLIT_GROUP = Record(
+    Status.SKIPPED,
+    NOBODY,
+    to_json({"reason": "its group was claimed without it, by a replica with other tasks"}),
+)
+
+
+class Timing(NamedTuple):
+    """When a task is due."""
+
+    digest: str
+    instants: Callable[[int, int], Iterator[int]]  # those in (low, high], latest first
+    served_since: int | None = None  # the store may have been down ever since
+
+
+def claiming(
+    terms: Terms,
+    record_missed: bool,
+    claims: Sequence[Claim],
+    timings: Sequence[Timing],
+    repeat_since: float | None,
+    change: Change,
+) -> Steps[None]:
+    """Claim the instant for all of a group, or for none of it.
+
+    A group that was interrupted is claimed again if it was last claimed after `repeat_since`.
+    """
+    instant, session = terms.instant, claims[0].session
+    keep = session.store.keep
+    rows = yield [key for claim in claims for key in (claim.rows.head, claim.key, claim.rows.lease)]
+    heads = [Head.read(row) for row in rows[::3]]
+    records: dict[str, Record] = {}
+    if any(rows[1::3]):
+        records = yield from settle(change, zip([c.key for c in claims], rows[1::3], strict=True))
+    # Our own records are there after a lost reply. They are written again, to be sure of them.
+    taken = [r for r in records.values() if r.status != Status.MISSED and not session.owns(r.owner)]
+    repeat = bool(taken) and _may_repeat(taken, heads, instant, repeat_since)
+    too_old = [
+        instant <= head.floor and claim.key not in records
+        for claim, head in zip(claims, heads, strict=True)
+    ]
+    won = (repeat or not taken) and not any(too_old)
+    for index, claim in enumerate(claims):
+        head, record = heads[index], records.get(claim.key)
+        claim.won = won
+        claim.repeats = instant if repeat else None
+        claim.leases.clear()
+        if won:
+            if claim.lease_at_once:
+                lease_row = rows[3 * index + 2]
+                yield from claim.take(change, claim.rows.name, claim.rows.lease, lease_row)
+            change.put[claim.key] = claim.record(terms)
+        elif record or too_old[index]:
+            claim.earlier = record or TOO_OLD
+            continue
+        else:
+            claim.earlier = SPLIT_GROUP
+            change.put[claim.key] = str(SPLIT_GROUP)
+        head.claimed = max(head.claimed, instant)
+        head.kept += record is None
+        missed_until = instant - 1 if record_missed else None
+        _account(change, claim.rows, head, timings[index], instant, missed_until, keep - 1)
+        if head.kept > keep:
+            yield from _trim(change, claim.rows, head, keep)
+        change.put[claim.rows.head] = str(head)
+
+
+def _may_repeat(taken: list[Record], heads: list[Head], instant: int, since: float | None) -> bool:
+    return (
+        since is not None
+        and any(record.status in INTERRUPTED for record in taken)
+        and all(record.status != Status.RUNNING for record in taken)
+        and all(head.claimed <= instant for head in heads)
+        and all(record.details.get("claimed", since) >= since for record in taken)
+    )
+
+
+def _account(
+    change: Change,
+    rows: TaskRows,
+    head: Head,
+    timing: Timing,
+    until: int,
+    missed_until: int | None,
+    most: int,
+) -> int:
+    """Move the head up to `until`, recording the instants on the way as missed, and count them."""
+    missed = 0
+    if head.schedule != timing.digest:  # a new task or a changed schedule never back-fills
+        if head.schedule == NOBODY:
+            change.put[rows.listing] = "1"
+        head.schedule = timing.digest
+        head.seen = max(head.seen, until if timing.served_since is None else timing.served_since)
+    if missed_until is not None and head.seen < missed_until:
+        for instant in islice(timing.instants(head.seen, missed_until), most):
+            change.put[rows.runs + slot(instant)] = MISSED
+            missed += 1
+    head.kept += missed
+    head.seen = max(head.seen, until)
+    return missed
+
+
+def _trim(change: Change, rows: TaskRows, head: Head, keep: int) -> Steps[None]:
+    oldest = yield whole(rows.runs, head.kept - keep, descending=False)
+    for key, row in oldest:
+        if key not in change.put:
+            change.expect[key], change.put[key] = row, None
+            head.kept -= 1
+            if not row.startswith(Status.MISSED):  # an instant that never ran can't run twice
+                head.floor = max(head.floor, int(key.removeprefix(rows.runs)))
+
+
+@dataclass(slots=True)
+class Survey:
+    """Records what a task has missed up to `until`, and finds how its latest instant stands."""
+
+    rows: TaskRows
+    timing: Timing
+    until: int
+    keep: int
+    missed: int = 0
+    latest: int | None = None
+    status: str | None = None  # of the latest instant, unless it has no record or was overtaken
+
+    def __call__(self, change: Change) -> Steps[None]:
+        rows = self.rows
+        self.status = None
+        self.latest = next(self.timing.instants(-1, self.until), None)
+        key = rows.runs + slot(self.latest or 0)
+        head_row, row = yield [rows.head, key]
+        head = Head.read(head_row)
+        known = head.schedule == self.timing.digest
+        self.missed = _account(change, rows, head, self.timing, self.until, self.until, self.keep)
+        if head.kept > self.keep:
+            yield from _trim(change, rows, head, self.keep)
+        if self.missed or not known:
+            change.put[rows.head] = str(head)
+        if (known or self.missed) and self.latest is not None and head.claimed <= self.latest:
+            records = yield from settle(change, [(key, change.put.get(key, row))])
+            self.status = records[key].status if records else None

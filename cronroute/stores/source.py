@@ -1,0 +1,44 @@
+"""Wherever a store is taken, so is a function from `env` to one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cronroute.errors import StoreUnavailable, ValidationError
+from cronroute.runtime.world import world
+from cronroute.stores.protocol import Store
+
+StoreSource = Store | Callable[[Any], Store]
+
+_MEMBERS = ("read", "scan", "write", "keep", "any_loop")
+_CHOICES = "MemoryStore(), SQLiteStore(path) or RedisStore(url_or_client, namespace=...)"
+
+
+def _is_store(value: object) -> bool:
+    return not isinstance(value, type) and all(hasattr(value, name) for name in _MEMBERS)
+
+
+def check_source(source: StoreSource) -> StoreSource:
+    if _is_store(source) or (callable(source) and not isinstance(source, type)):
+        return source
+    # Only the type is shown: a URL may hold a password.
+    raise ValidationError(
+        f"A store is {_CHOICES}, or a function from env to one, not a {type(source).__name__}."
+    )
+
+
+def resolve_store(source: StoreSource, env: Any) -> Store:
+    def find() -> Store:
+        try:
+            store: Any = source if _is_store(source) else source(env)  # type: ignore[operator]
+        except Exception as error:
+            raise StoreUnavailable(
+                f"The function that gives the store raised {error!r}."
+            ) from error
+        if not _is_store(store):
+            raise StoreUnavailable(
+                f"The function that gives the store returned a {type(store).__name__},"
+                f" not {_CHOICES}."
+            )
+        return store  # type: ignore[no-any-return]
+
+    return world().store(find)
