@@ -1,0 +1,1 @@
+"""Where ticks and events come from. Each host only translates."""

@@ -1,0 +1,212 @@
+"""Runs the groups of one instant or event: each task as soon as its dependencies have ended."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from cronroute.errors import LockHeld, RecordedError
+from cronroute.ledger.leases import lost
+from cronroute.ledger.session import new_id
+from cronroute.routing.context import Context
+from cronroute.routing.follow_ups import FollowUps
+from cronroute.routing.guard import Guard
+from cronroute.routing.plan import Group, Job
+from cronroute.routing.report import Report, Run, Status, explain, one_line, outcome
+from cronroute.routing.triggers import Event, Tick
+from cronroute.routing.verdict import Settled, Verdict
+from cronroute.runtime.tasks import cancel_and_wait, is_cancelling
+from cronroute.runtime.world import world
+
+if TYPE_CHECKING:
+    from cronroute.routing.pipeline import Pipeline
+
+log = logging.getLogger("cronroute")
+
+SUCCEEDED = Status.SUCCEEDED
+
+
+class Dispatch:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        trigger: Tick | Event,
+        at: float,
+        env: Any,
+        *,
+        trace_id: str | None = None,
+        chain: tuple[str, ...] = (),
+        served_since: Mapping[str, int] | None = None,
+    ) -> None:
+        self.pipeline = pipeline
+        self.trigger = trigger
+        self.at = at
+        self.scheduled_at = datetime.fromtimestamp(at, UTC)
+        self.env = env
+        self.trace_id = trace_id or new_id()
+        self.chain = chain  # the events whose tasks emitted this one
+        self.results: dict[str, Any] = {}  # of the tasks that have succeeded
+        self.loop = asyncio.get_running_loop()
+        self.guard = Guard(self, served_since)
+        self._world = world()
+        self._runs: dict[str, Any] = {}
+        self._report = Report(self._runs)
+        self._verdicts: dict[str, Verdict] = {}
+        self._waiting: dict[str, int] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._ended = self.loop.create_future()
+        self._unended = 0
+        self.follow_ups = FollowUps(self)
+
+    async def run(self, groups: Sequence[Group], verdicts: Mapping[str, Verdict] = {}) -> Report:
+        """`verdicts` settle tasks without running them. Those not in `groups` aren't recorded."""
+        jobs = [job for group in groups for job in group]
+        self._runs.update(dict.fromkeys([job.node.name for job in jobs]))
+        self._unended = len(jobs)
+        for name, verdict in verdicts.items():
+            if name not in self._runs:
+                self._runs[name] = self.new_run(name, *verdict)
+        try:
+            try:
+                self._verdicts = {**verdicts, **await self.guard.claim(groups)}
+                for job in jobs:
+                    if not job.after:
+                        self._tasks.append(self.loop.create_task(self._run(job)))
+                if jobs:
+                    await self._ended
+            except BaseException:
+                await self._abandon(jobs)
+                raise
+            finally:
+                await self.guard.close()
+            await self.follow_ups.finish(self._report)
+        finally:
+            await self.follow_ups.close()
+        self._report.deferred |= self.guard.deferred
+        return self._report
+
+    async def _abandon(self, jobs: list[Job]) -> None:
+        self._ended.cancel()
+        try:
+            await cancel_and_wait(self._tasks)
+        finally:
+            for job in jobs:
+                if self._runs[job.node.name] is None:
+                    run = self.new_run(job.node.name, Status.CANCELLED, "cancelled before it began")
+                    self.guard.finish(job, run, None)
+
+    def new_run(
+        self,
+        task: str,
+        status: Status,
+        reason: str | None = None,
+        error: BaseException | None = None,
+    ) -> Run:
+        run = Run(
+            task, self.scheduled_at, status, reason, None, error, 0, None, None, self.trace_id
+        )
+        if isinstance(trigger := self.trigger, Event):
+            run.source, run.event, run.event_id = trigger.source, trigger.name, trigger.id
+        return run
+
+    async def _run(self, job: Job) -> None:
+        name = job.node.name
+        ctx: Context[Any] = Context(self, job)
+        verdict = self._verdicts.get(name) or (self._blocked(job) if job.after else None)
+        run = self._runs[name] = self.new_run(name, *verdict or (SUCCEEDED,))
+        try:
+            try:
+                if verdict is None:
+                    await self._execute(ctx, run)
+                if run.error is not None and not run.attempts:
+                    await self._report_unstarted(ctx, run.error)
+            finally:
+                _log(run)
+                recorded = (
+                    self.guard.finish(job, run, ctx._busy_thread()) if self.guard.claims else ()
+                )
+            for record in recorded:  # its keys are then free for the tasks that follow
+                await record
+        finally:
+            self._end(job, run)
+
+    def _blocked(self, job: Job) -> Verdict | None:
+        for name in job.after:
+            if name not in self.results:
+                how = "was skipped" if self._runs[name].status is Status.SKIPPED else "failed"
+                return Verdict(Status.SKIPPED, f"its dependency {name!r} {how}")
+        return None
+
+    async def _execute(self, ctx: Context[Any], run: Run) -> None:
+        guard, slots, clock = self.guard, self.pipeline.slots, self._world
+        began = 0.0
+        try:
+            if ctx.task in guard.claims:
+                await guard.start(ctx)
+            slot = slots and await slots.take()
+            try:
+                run.started_at = datetime.fromtimestamp(clock.time(), UTC)
+                began = clock.monotonic()
+                run.result = await ctx._job.node.call(ctx)
+            finally:
+                run.duration, run.attempts = clock.monotonic() - began, ctx.attempt
+                if slot:
+                    slot.release()
+            if ctx._lock_lost:
+                raise lost(ctx.task)
+            self.results[ctx.task] = run.result
+        except Settled as settled:
+            run.status, run.reason, run.error = settled.verdict
+            run.started_at, run.duration, run.attempts = None, None, 0
+        except asyncio.CancelledError as error:
+            if self._ended.cancelled() or (is_cancelling() and not ctx._lock_lost):
+                run.status, run.reason, run.error = Status.CANCELLED, "it was cancelled", error
+            else:
+                _fail(run, lost(ctx.task) if ctx._lock_lost else error)
+        except BaseException as error:
+            _fail(run, error)
+            if isinstance(error, KeyboardInterrupt):
+                raise
+        finally:
+            guard.stop_watching(ctx.task)
+
+    async def _report_unstarted(self, ctx: Context[Any], error: BaseException) -> None:
+        """A task that failed before its middleware ran is still reported."""
+        if not isinstance(error, LockHeld | RecordedError | asyncio.CancelledError):
+            for reporting in ctx._job.node.reporters:
+                await reporting.report(error, ctx)
+
+    def _end(self, job: Job, run: Run) -> None:
+        if self._ended.cancelled():
+            return
+        if run.error is not None and run.status is Status.CANCELLED:
+            run.status = Status.FAILED  # it alone was cancelled, and the call goes on
+        for dependent in job.dependents:
+            name = dependent.node.name
+            self._waiting[name] = self._waiting.get(name, len(dependent.after)) - 1
+            if not self._waiting[name]:
+                self._tasks.append(self.loop.create_task(self._run(dependent)))
+        self._unended -= 1
+        if not self._unended and not self._ended.done():
+            self._ended.set_result(None)
+
+
+def _fail(run: Run, error: BaseException) -> None:
+    run.status, run.reason, run.error, run.result = Status.FAILED, explain(error), error, None
+
+
+def _log(run: Run) -> None:
+    is_news = run.error is not None and not isinstance(run.error, RecordedError)
+    failed = is_news and run.status is Status.FAILED
+    level = logging.ERROR if failed else logging.WARNING if is_news else logging.INFO
+    if log.isEnabledFor(level):
+        cause = f"{run.scheduled_at:%Y-%m-%dT%H:%M:%SZ}"
+        if run.event_id is not None:
+            cause = one_line(f"{run.source} {run.event}")
+        error = run.error if failed else None
+        log.log(
+            level, "%r (%s) %s", run.task, cause, outcome(run), exc_info=error, extra={"run": run}
+        )

@@ -1,0 +1,134 @@
+"""The one path that every trigger takes: route it, dispatch it, report."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cronroute.errors import RecordedError
+from cronroute.routing.catch_up import CatchUp
+from cronroute.routing.dispatch import Dispatch
+from cronroute.routing.plan import Group
+from cronroute.routing.report import Report, Run, Status
+from cronroute.routing.router import Route, Router
+from cronroute.routing.slots import Slots
+from cronroute.routing.task import Listener
+from cronroute.routing.triggers import MANUAL, Event, Tick
+from cronroute.routing.verdict import Verdict
+from cronroute.runtime.tasks import cancel_and_wait
+from cronroute.runtime.world import world
+from cronroute.stores.source import StoreSource
+
+
+@dataclass
+class Pipeline:
+    router: Router
+    store: StoreSource | None
+    slots: Slots | None
+
+    def __post_init__(self) -> None:
+        self._catch_up = CatchUp(self.router)
+        self._ticked: tuple[int, int] | None = None  # the latest instant, and the router's version
+
+    async def tick(self, tick: Tick, route: Route, env: Any) -> Report:
+        if self.store is None or route.previous is None:
+            skipped = {name: Verdict(Status.SKIPPED, why) for name, why in route.elsewhere.items()}
+            return await Dispatch(self, tick, route.instant, env).run(route.groups, skipped)
+        catch_up = self._catch_up
+        self._note_dropped_ticks(route.previous, route.instant)
+        overdue = {}
+        if catch_up.behind:
+            due = {job.node.name for group in route.groups for job in group}
+            overdue = await catch_up.overdue(self.store, env, route.instant, due)
+        return await self.instants(tick, {route.instant: route.groups}, overdue, env, catch_up)
+
+    def _note_dropped_ticks(self, previous: int, instant: int) -> None:
+        last, version = self._ticked or (0, None)
+        if version != self.router.version:
+            self._catch_up.behind.update(node.name for node in self.router.timed())
+        elif last < previous:
+            missed = (n for n in self.router.timed() if any(n.instants(last, previous)))
+            self._catch_up.behind.update(node.name for node in missed)
+        self._ticked = instant, self.router.version
+
+    async def instants(
+        self,
+        tick: Tick,
+        on_time: dict[int, list[Group]],
+        overdue: dict[int, list[Group]],
+        env: Any,
+        catch_up: CatchUp,
+    ) -> Report:
+        """Run several instants side by side, but each task's own in order."""
+
+        async def run(
+            instant: int, groups: list[Group], late: bool, earlier: set[asyncio.Task[Report]]
+        ) -> Report:
+            report = None
+            try:
+                if earlier:
+                    await asyncio.wait(earlier)
+                dispatch = Dispatch(self, tick, instant, env, served_since=catch_up.served_since)
+                report = await dispatch.run(groups)
+            finally:
+                catch_up.take_note(groups, report)
+            return Report({n: r for n, r in report.items() if _is_news(r)}) if late else report
+
+        work = [(instant, groups, True) for instant, groups in overdue.items()]
+        work += [(instant, groups, False) for instant, groups in on_time.items()]
+        if len(work) == 1:
+            return await run(*work[0], set())
+        tasks = []
+        latest: dict[str, asyncio.Task[Report]] = {}
+        for instant, groups, late in sorted(work, key=lambda item: item[0]):
+            free = [g for g in groups if not any(job.node.name in latest for job in g)]
+            blocked = [g for g in groups if any(job.node.name in latest for job in g)]
+            for part in filter(None, (free, blocked)):
+                names = [job.node.name for group in part for job in group]
+                earlier = {latest[name] for name in names if name in latest}
+                tasks.append(asyncio.create_task(run(instant, part, late, earlier)))
+                latest.update(dict.fromkeys(names, tasks[-1]))
+        try:
+            return _merged(await asyncio.gather(*tasks))
+        finally:
+            await cancel_and_wait(tasks)
+
+    async def event(
+        self, event: Event, env: Any, trace_id: str | None = None, chain: tuple[str, ...] = ()
+    ) -> Report:
+        groups, heard = self.router.listeners(event)
+        verdicts = {name: v for name, each in heard.items() if (v := _filter(each, event))}
+        dispatch = Dispatch(self, event, world().time(), env, trace_id=trace_id, chain=chain)
+        return await dispatch.run(groups, verdicts)
+
+    async def fire(self, name: str, payload: Any, env: Any) -> Report:
+        groups = self.router.fired(name)
+        return await Dispatch(self, Event(MANUAL, "fire", payload), world().time(), env).run(groups)
+
+
+def _filter(listeners: list[Listener], event: Event) -> Verdict | None:
+    try:
+        if any(listener.when is None or listener.when(event) for listener in listeners):
+            return None
+    except Exception as error:
+        return Verdict.failure(error, "its filter raised ")
+    return Verdict(Status.SKIPPED, "filtered out")
+
+
+def _is_news(run: Run) -> bool:
+    """A catch-up that another replica got to first is nothing to report."""
+    return bool(run.attempts) or not isinstance(run.error, RecordedError | None)
+
+
+def _merged(reports: Sequence[Report]) -> Report:
+    """Each task's latest run. Any earlier one goes among the follow-ups."""
+    runs: dict[str, Run] = {}
+    merged = Report(runs)
+    for report in reports:
+        if earlier := {name: runs[name] for name in report if name in runs}:
+            merged.follow_ups.append(Report(earlier))
+        runs.update(report)
+        merged.follow_ups += report.follow_ups
+    return merged

@@ -1,0 +1,136 @@
+"""Translates between runs and a store's records."""
+
+import json
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+from cronroute.errors import RecordedError, ValidationError
+from cronroute.ledger.history import Entry, read_history
+from cronroute.ledger.rows import Record, escape, slot, to_json, unescape
+from cronroute.routing.report import Run, Status
+from cronroute.routing.verdict import Verdict
+from cronroute.runtime.arguments import count
+from cronroute.stores.protocol import Store
+
+_REASONS = {
+    Status.LOST: "its process died, froze or lost the store before it ended",
+    Status.MISSED: "no replica took it",
+    Status.CANCELLED: "it was cancelled",
+}
+
+
+def outcome_details(run: Run, longest_result: int) -> str:
+    """A run's own part of its record: JSON members, each after a comma."""
+    details = ""
+    if run.started_at is not None:
+        started = run.started_at.timestamp()
+        details = (
+            f',"started":{started:.6f},"duration":{run.duration:.6f},"attempts":{run.attempts}'
+        )
+    if run.reason:
+        details += f',"reason":{to_json(run.reason)}'
+    if run.result is None:
+        return details
+    text = _exact_json(run.result, longest_result)
+    return details + (',"unrecorded":true' if text is None else f',"result":{text}')
+
+
+def _exact_json(value: object, longest: int) -> str | None:
+    """Its JSON, if that is short and reads back as the same value."""
+    text = ""
+    try:
+        for piece in json.JSONEncoder(separators=(",", ":"), allow_nan=False).iterencode(value):
+            text += piece
+            if len(text) > longest:
+                return None
+        return text if json.loads(text) == value else None
+    except Exception:  # encoding or comparing may run any code
+        return None
+
+
+def verdict_after(earlier: Record) -> Verdict:
+    """What it means for a run that this record was there first."""
+    status = Status(earlier.status)
+    reason = earlier.details.get("reason") or _REASONS.get(status)
+    match status:
+        case Status.SUCCEEDED:
+            return Verdict(Status.SKIPPED, "it has already run")
+        case Status.RUNNING:
+            return Verdict(Status.SKIPPED, "it is already claimed, and running elsewhere")
+        case Status.SKIPPED:
+            return Verdict(Status.SKIPPED, str(reason))
+        case Status.MISSED:
+            return Verdict(Status.SKIPPED, "it was missed, and the rest of its group is claimed")
+    reason = f"an earlier run is on record as {status}: {reason}"
+    return Verdict(Status.FAILED, reason, RecordedError(reason))
+
+
+async def history(
+    store: Store,
+    tasks: Iterable[str],
+    task: str | None,
+    status: str | None,
+    source: str | None,
+    since: datetime | None,
+    until: datetime | None,
+    before: str | None,
+    limit: int,
+) -> list[Run]:
+    if status is not None and status not in list(Status):
+        raise ValidationError(f"status is one of {', '.join(Status)}, not {status!r:.60}.")
+    if not isinstance(task, str | None):
+        raise ValidationError(f"history() takes a task's name, not {task!r:.60}.")
+
+    def wanted(entry: Entry) -> bool:
+        return status in (None, entry.record.status) and (
+            source is None or source == entry.record.details.get("source", "cron")
+        )
+
+    bounds = [("~" if until is None else _name_at(until), "")]
+    if before is not None:
+        name, _, cursor_task = before.partition("_")
+        if not (name[:12].isdigit() and cursor_task and name.replace(".", "").isalnum()):
+            raise ValidationError(f"{before!r:.60} isn't a cursor: pass a run's `cursor`.")
+        bounds.append((escape(name), unescape(cursor_task)))
+    entries = await read_history(
+        store,
+        tasks if task is None else [task],
+        every_task=task is None,
+        wanted=wanted,
+        since="" if since is None else _name_at(since),
+        before=min(bounds),
+        limit=count(limit, "limit", least=0),
+    )
+    return [_as_run(entry) for entry in entries]
+
+
+def event_record_name(at: float, unique: str) -> str:
+    return f"{at:019.6f}{unique[:8]}"
+
+
+def _name_at(moment: datetime) -> str:
+    at = max(0, (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
+    return event_record_name(at, "") if moment.microsecond else slot(at)
+
+
+def _as_run(entry: Entry) -> Run:
+    status, details = Status(entry.record.status), entry.record.details
+    reason: Any = details.get("reason") or _REASONS.get(status)
+    started = details.get("started")
+    return Run(
+        task=entry.task,
+        scheduled_at=datetime.fromtimestamp(float(entry.name[:19]), UTC),
+        status=status,
+        reason=reason,
+        result=details.get("result"),
+        error=RecordedError(reason) if status is Status.FAILED else None,
+        attempts=details.get("attempts", 1 if started else 0),
+        started_at=None if started is None else datetime.fromtimestamp(started, UTC),
+        duration=details.get("duration"),
+        trace_id=details.get("trace", ""),
+        source=details.get("source", "cron"),
+        event=details.get("event", "tick"),
+        event_id=details.get("id"),
+        cursor=f"{entry.name}_{escape(entry.task)}",
+    )
