@@ -1,0 +1,20 @@
+"""For users' tests: virtual time, hypothesis strategies and the store contract."""
+
+from typing import TYPE_CHECKING
+
+from cronroute.testing.contract import StoreContract
+from cronroute.testing.simulation import simulate
+
+if TYPE_CHECKING:
+    from cronroute.testing.strategies import awkward_instants, cron_expressions, schedules
+else:
+
+    def __getattr__(name: str) -> object:  # only the strategies need hypothesis
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from cronroute.testing import strategies
+
+        return getattr(strategies, name)
+
+
+__all__ = ["StoreContract", "awkward_instants", "cron_expressions", "schedules", "simulate"]
