@@ -45,18 +45,13 @@ async def read_history(
     page = 1 + 2 * limit // max(len(folders), 1)
     while folders:
         scans = [Scan(f + since, f + end, page, True) for f, (_, end) in folders.items()]
-        pages = await view.scan(scans)
-        settled = await _settle_running(view, pages)
-        for (folder, (task, _)), rows in zip(list(folders.items()), pages, strict=True):
-            entries = [
-                Entry(key[len(folder) :], task, settled.get(key) or Record.read(row))
-                for key, row in rows
-            ]
+        pages = await _read(view, [task for task, _ in folders.values()], scans)
+        for folder, entries in zip(list(folders), pages, strict=True):
             found += filter(wanted, entries)
-            if len(rows) < page:
+            if len(entries) < page:
                 del folders[folder]
             else:
-                folders[folder] = (task, entries[-1].name)
+                folders[folder] = (entries[-1].task, entries[-1].name)
         found.sort(reverse=True)
         del found[limit:]
         if len(found) == limit:  # read on only where a newer entry than the last could be
@@ -65,9 +60,22 @@ async def read_history(
     return found
 
 
-async def _settle_running(
-    view: Transactions, pages: list[list[tuple[str, str]]]
-) -> dict[str, Record]:
+async def read_latest(store: Store, tasks: list[str], limit: int) -> dict[str, list[Entry]]:
+    """Each task's newest entries."""
+    view = Transactions(store)
+    await view.read([FORMAT_KEY])
+    folders = [folder for rows in map(TaskRows.of, tasks) for folder in (rows.runs, rows.events)]
+    scans = [whole(folder, limit, descending=True) for folder in folders]
+    pages = await _read(view, [task for task in tasks for _ in range(2)], scans)
+    return {
+        task: sorted(runs + events, reverse=True)[:limit]
+        for task, runs, events in zip(tasks, pages[::2], pages[1::2], strict=True)
+    }
+
+
+async def _read(view: Transactions, tasks: list[str], scans: list[Scan]) -> list[list[Entry]]:
+    """Each scan's entries, in which a run whose process has died is `lost`."""
+    pages = await view.scan(scans)
     settled: dict[str, Record] = {}
 
     def settling(key: str, change: Change) -> Steps[None]:
@@ -76,4 +84,10 @@ async def _settle_running(
 
     running = [key for rows in pages for key, row in rows if row.startswith(Status.RUNNING)]
     await view.run([partial(settling, key) for key in running])
-    return settled
+    return [
+        [
+            Entry(key.partition("/")[2], task, settled.get(key) or Record.read(row))
+            for key, row in rows
+        ]
+        for task, rows in zip(tasks, pages, strict=True)
+    ]

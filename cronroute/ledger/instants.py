@@ -26,7 +26,7 @@ class Timing(NamedTuple):
     """When a task is due."""
 
     digest: str
-    instants: Callable[[int, int], Iterator[int]]  # those in (low, high], latest first
+    instants: Callable[[int, int], Iterator[int]]  # from the first to the last, latest first
     served_since: int | None = None  # the store may have been down ever since
 
 
@@ -109,7 +109,7 @@ def _account(
         head.schedule = timing.digest
         head.seen = max(head.seen, until if timing.served_since is None else timing.served_since)
     if missed_until is not None and head.seen < missed_until:
-        for instant in islice(timing.instants(head.seen, missed_until), most):
+        for instant in islice(timing.instants(head.seen + 1, missed_until), most):
             change.put[rows.runs + slot(instant)] = MISSED
             missed += 1
     head.kept += missed
@@ -142,7 +142,7 @@ class Survey:
     def __call__(self, change: Change) -> Steps[None]:
         rows = self.rows
         self.status = None
-        self.latest = next(self.timing.instants(-1, self.until), None)
+        self.latest = next(self.timing.instants(0, self.until), None)
         key = rows.runs + slot(self.latest or 0)
         head_row, row = yield [rows.head, key]
         head = Head.read(head_row)

@@ -113,14 +113,20 @@ class Node:
     def is_due(self, instant: int) -> bool:
         return bool(self.schedules) and all(s.matches_timestamp(instant) for s in self.schedules)
 
-    def instants(self, low: int, high: int) -> Iterator[int]:
-        """Those in (low, high] at which it is due, latest first."""
-        while self.schedules and high > low:
-            latest = [schedule.previous_timestamp(high + 1) or low for schedule in self.schedules]
-            high = min(latest)
-            if high > low and high == max(latest):
-                yield high
-                high -= 1
+    def instants(self, first: int, last: int, *, forward: bool = False) -> Iterator[int]:
+        """Those from `first` to `last`, both included, at which it is due: latest first."""
+        seek, furthest, step, at = (
+            (Schedule.next_timestamp, max, 1, first)
+            if forward
+            else (Schedule.previous_timestamp, min, -1, last)
+        )
+        while self.schedules:  # each schedule in turn leaps to where another has got
+            found = {seek(schedule, at - step) for schedule in self.schedules}
+            if None in found or not first <= (at := furthest(t or 0 for t in found)) <= last:
+                return
+            if len(found) == 1:
+                yield at
+                at += step
 
 
 def _fields(s: Schedule) -> str:

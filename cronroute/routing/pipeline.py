@@ -49,7 +49,7 @@ class Pipeline:
         if version != self.router.version:
             self._catch_up.behind.update(node.name for node in self.router.timed())
         elif last < previous:
-            missed = (n for n in self.router.timed() if any(n.instants(last, previous)))
+            missed = (n for n in self.router.timed() if any(n.instants(last + 1, previous)))
             self._catch_up.behind.update(node.name for node in missed)
         self._ticked = instant, self.router.version
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from cronroute.errors import RecordedError, ValidationError
-from cronroute.ledger.history import Entry, read_history
+from cronroute.ledger.history import Entry, read_history, read_latest
 from cronroute.ledger.rows import Record, escape, slot, to_json, unescape
 from cronroute.routing.report import Run, Status
 from cronroute.routing.verdict import Verdict
@@ -103,6 +103,11 @@ async def history(
         limit=count(limit, "limit", least=0),
     )
     return [_as_run(entry) for entry in entries]
+
+
+async def latest_of_each(store: Store, tasks: list[str], limit: int) -> dict[str, list[Run]]:
+    found = await read_latest(store, tasks, limit)
+    return {task: list(map(_as_run, entries)) for task, entries in found.items()}
 
 
 def event_record_name(at: float, unique: str) -> str:

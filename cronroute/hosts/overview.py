@@ -1,0 +1,72 @@
+"""A handler's tasks as the command line and the status page show them."""
+
+import math
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from cronroute.routing import records
+from cronroute.routing.handler import CronHandler
+from cronroute.routing.node import Node
+from cronroute.routing.report import Run
+from cronroute.runtime.world import world
+from cronroute.schedule import describe_cron
+from cronroute.schedule.zones import zone_name
+from cronroute.stores.source import resolve_store
+
+FAR_FUTURE = datetime(2200, 1, 1, tzinfo=UTC)
+
+
+class TaskView(NamedTuple):
+    name: str
+    schedule: str | None  # the expression, without its zone
+    description: str
+    timezone: str | None
+    after: tuple[str, ...]
+    events: tuple[str, ...]  # each is "source name"
+    next_run: datetime | None  # in its schedule's zone
+    recent: list[Run]  # newest first
+
+
+async def overview(handler: CronHandler[Any], env: Any = None, recent: int = 1) -> list[TaskView]:
+    """Each task, with up to `recent` of its latest runs if the handler has a store."""
+    handler.validate()
+    nodes = list(handler._router.graph.nodes.values())
+    runs = {}
+    if handler.store is not None and recent:
+        store = resolve_store(handler.store, env)
+        runs = await records.latest_of_each(store, [node.name for node in nodes], recent)
+    now = datetime.fromtimestamp(world().time(), UTC)
+    return [_view(node, now, runs.get(node.name, [])) for node in nodes]
+
+
+def upcoming(
+    handler: CronHandler[Any], name: str, start: datetime, end: datetime
+) -> Iterator[datetime]:
+    """The instants, `start <= t < end`, at which a task is due by its own schedule or others'."""
+    handler.validate()
+    return _upcoming(handler._router.graph.named(name), start, end)
+
+
+def _upcoming(node: Node, start: datetime, end: datetime) -> Iterator[datetime]:
+    first, last = math.ceil(start.timestamp()), math.ceil(end.timestamp()) - 1
+    for instant in node.instants(first, last, forward=True):
+        yield datetime.fromtimestamp(instant, node.schedules[0].timezone)
+
+
+def _view(node: Node, now: datetime, recent: list[Run]) -> TaskView:
+    schedule = node.task.schedule
+    events = tuple(f"{each.source} {each.name}" for each in node.task.listeners)
+    expression = zone = None
+    if schedule is not None:
+        expression = str(schedule)
+        if expression.startswith("CRON_TZ="):
+            expression = expression.partition(" ")[2]
+        zone = zone_name(schedule.timezone or UTC)
+        description = describe_cron(expression)
+    elif node.follows:
+        description = f"After {', '.join(node.after)}"
+    else:
+        description = f"On {', '.join(events)}" if events else "Only when fired"
+    next_run = next(_upcoming(node, now, FAR_FUTURE), None)
+    return TaskView(node.name, expression, description, zone, node.after, events, next_run, recent)
