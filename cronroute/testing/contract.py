@@ -9,8 +9,13 @@ import asyncio
 import random
 import string
 from collections.abc import Awaitable, Callable, Coroutine
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from cronroute.routing.context import Context
+from cronroute.routing.handler import CronHandler
+from cronroute.routing.task import Task
+from cronroute.routing.triggers import Tick
 from cronroute.runtime.world import HAS_THREADS
 from cronroute.stores import Change, Scan, Store
 
@@ -18,6 +23,7 @@ _Check = Callable[[Any, Store], Coroutine[Any, Any, None]]
 
 _SOON = 0.3  # seconds: a ttl that a check waits out
 _LATE = 3600.0
+_TASK = "café/{sync} *"
 _NAME_CHARACTERS = [chr(code) for code in range(32, 127) if chr(code) != "/"]
 
 
@@ -221,6 +227,56 @@ class StoreContract:
     async def test_any_loop_may_call(self, store: Store) -> None:
         if self.atomic and store.any_loop:
             await _race(store, _in_a_new_loop)
+
+    @_test
+    async def test_a_task_runs_once_per_instant(self, store: Store) -> None:
+        ran: list[int] = []
+
+        async def note(ctx: Context[Any]) -> None:
+            ran.append(ctx.scheduled_at.minute)
+
+        replicas = [_replica(store, note) for _ in range(3 if self.atomic else 1)]
+        for minute in (2, 1, 2, 3, 1):
+            await asyncio.gather(*(replica(_tick(minute)) for replica in replicas))
+        _same(ran, [2, 1, 3])
+
+    @_test
+    async def test_runs_do_not_overlap(self, store: Store) -> None:
+        tokens: list[int] = []
+
+        async def tick_elsewhere(ctx: Context[Any]) -> None:
+            assert ctx.lease
+            tokens.append(ctx.lease.token)
+            if len(tokens) == 1:
+                await _replica(store, tick_elsewhere)(_tick(2))
+
+        handler = _replica(store, tick_elsewhere)
+        await handler(_tick(1))
+        await handler(_tick(3))
+        _same(
+            [run.status for run in await handler.history()], ["succeeded", "skipped", "succeeded"]
+        )
+        assert len(tokens) == 2 and tokens[0] < tokens[1], f"The tokens were {tokens}."
+
+    @_test
+    async def test_history_keeps_the_latest_instants(self, store: Store) -> None:
+        async def minute_of(ctx: Context[Any]) -> list[object]:
+            return ["é", ctx.scheduled_at.minute]
+
+        store.keep = 3
+        for minute in range(5):
+            await _replica(store, minute_of)(_tick(minute))
+        history = await CronHandler(store=store).history()
+        _same([(run.task, run.result) for run in history], [(_TASK, ["é", m]) for m in (4, 3, 2)])
+        _same((await _replica(store, minute_of)(_tick(0)))[_TASK].status, "skipped")
+
+
+def _replica(store: Store, fn: Callable[[Context[Any]], Awaitable[object]]) -> CronHandler[Any]:
+    return CronHandler({_TASK: Task(fn, "* * * * *")}, store=store)
+
+
+def _tick(minute: int) -> Tick:
+    return Tick(cron="* * * * *", at=datetime(2025, 1, 1, tzinfo=UTC) + timedelta(minutes=minute))
 
 
 async def _race(

@@ -1,11 +1,12 @@
-"""Cloudflare's bindings, with their documented limits, and a clock that skips every wait."""
+"""Cloudflare's bindings, with their documented limits."""
 
 import asyncio
-import selectors
 import sqlite3
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
-from cronroute.runtime.world import WORLD, World, world
+from cronroute.runtime.world import world
+from cronroute.testing.virtual_time import run_virtual
 
 
 class D1Binding:
@@ -66,26 +67,5 @@ class KVBinding:
         self.writes += 1
 
 
-class _SkippingClock(World, selectors.DefaultSelector):
-    now = 1_800_000.0
-
-    def time(self):
-        return self.now
-
-    monotonic = time
-
-    def select(self, timeout):
-        self.now += timeout
-        return super().select(0)
-
-
 def run_without_waiting(work):
-    clock = _SkippingClock()
-    loop = asyncio.SelectorEventLoop(clock)
-    loop.time = clock.monotonic
-    token = WORLD.set(clock)
-    try:
-        return loop.run_until_complete(work)
-    finally:
-        WORLD.reset(token)
-        loop.close()
+    return run_virtual(work, datetime(2025, 6, 1, tzinfo=UTC))

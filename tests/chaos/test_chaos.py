@@ -1,0 +1,29 @@
+"""The short chaos run."""
+
+import pytest
+
+from tests.chaos.checker import overlaps, violations
+from tests.chaos.faults import run
+
+
+def test_a_fleet_on_redis_keeps_its_promises(tmp_path):
+    evidence = run("redis", tmp_path, graphs=2)
+    assert violations(evidence) == {}
+    # The faults did strike.
+    assert {"succeeded", "skipped", "lost", "missed"} <= {run.status for run in evidence.history}
+    assert any(excused for *_, excused in overlaps(evidence))
+    assert {attempt.version for attempt in evidence.attempts} == {1, 2}
+
+
+def test_a_fleet_keeps_its_promises_through_sentinel_failovers(tmp_path):
+    assert violations(run("sentinel", tmp_path, graphs=2, faults=[])) == {}
+
+
+@pytest.mark.parametrize(("part", "violation"), [("claim", "duplicate"), ("lease", "overlap")])
+def test_the_checker_fails_a_fleet_with_a_part_switched_off(tmp_path, part, violation):
+    def let_it_run(fleet):
+        for _ in range(2):
+            fleet.wait_for_recovery()
+
+    evidence = run("sqlite", tmp_path, graphs=2, faults=[let_it_run], switch_off=part)
+    assert violation in violations(evidence)
