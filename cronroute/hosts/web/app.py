@@ -1,0 +1,132 @@
+"""Puts the routes together, behind one check of access and one translation of errors."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Lifespan
+
+from cronroute.errors import StoreUnavailable, ValidationError
+from cronroute.hosts.web import api, page
+from cronroute.hosts.web.access import Access
+from cronroute.hosts.web.messages import reply
+from cronroute.hosts.web.secrets import Redactor, check_secret
+from cronroute.hosts.web.site import Site
+from cronroute.hosts.web.webhooks import Webhook, receive
+from cronroute.routing.handler import CronHandler
+from cronroute.runtime.arguments import count
+
+View = Callable[[Site, Request], Awaitable[Response]]
+Gate = Callable[[Request], None]
+
+HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
+        " connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+log = logging.getLogger("cronroute")
+
+
+def create_app(
+    handler: CronHandler[Any],
+    *,
+    token: str | bytes | None = None,
+    webhooks: Iterable[Webhook] = (),
+    env: Any = None,
+    max_body: int = 1024 * 1024,
+    lifespan: Lifespan[Starlette] | None = None,
+) -> Starlette:
+    """The handler's routes and status page. `token` is required, and guards all but webhooks."""
+    if not isinstance(handler, CronHandler):
+        raise ValidationError(f"create_app takes a CronHandler, not a {type(handler).__name__}.")
+    key, hooks = check_secret(token, "create_app's token"), _check_webhooks(webhooks)
+    access = Access(key)
+    redact = Redactor([key, *(secret for hook in hooks for secret in hook.verifier.secrets)])
+    site = Site(handler, env, access, redact, count(max_body, "max_body"))
+
+    user = access.require_token_or_session
+    table: list[tuple[str, list[str], View, Gate | None]] = [
+        ("/tick", ["GET", "POST"], api.tick, access.require_token),  # a cookie never fires a GET
+        ("/tasks", ["GET"], api.tasks, user),
+        ("/tasks/{task_name:path}/fire", ["POST"], api.fire, user),
+        ("/fire", ["POST"], api.fire, user),
+        ("/runs", ["GET"], api.runs, user),
+        ("/explain", ["GET"], api.explain, user),
+        *((f"/webhooks/{h.name}", h.methods, partial(receive, h), None) for h in hooks),
+    ]
+    table += [(f"{row[0]}/", *row[1:]) for row in table]  # few senders follow a redirect
+    table += [
+        ("/", ["GET", "HEAD"], page.status, None),
+        ("/sign-in", ["GET", "POST"], page.sign_in, None),
+        ("/sign-out", ["POST"], page.sign_out, None),
+        ("/static/{asset}", ["GET"], page.asset, None),
+    ]
+    app = Starlette(
+        routes=[_route(site, *row) for row in table],
+        exception_handlers={HTTPException: partial(_refuse, site)},
+        lifespan=lifespan,
+    )
+    app.router.redirect_slashes = False
+    return app
+
+
+def _check_webhooks(webhooks: Iterable[Webhook]) -> list[Webhook]:
+    hooks: dict[str, Webhook] = {}
+    for hook in webhooks if isinstance(webhooks, Iterable) else [webhooks]:
+        if not isinstance(hook, Webhook):
+            raise ValidationError("webhooks= is a list of Webhook(name, verify=...).")
+        if hook.name in hooks:
+            raise ValidationError(f"Two webhooks are named {hook.name!r}.")
+        hooks[hook.name] = hook
+    return list(hooks.values())
+
+
+def _route(site: Site, path: str, methods: list[str], view: View, gate: Gate | None) -> Route:
+    async def endpoint(request: Request) -> Response:
+        try:
+            if gate:
+                gate(request)
+                _validate(site.handler)
+            return _with_headers(await view(site, request))
+        except HTTPException:
+            raise
+        except ClientDisconnect:
+            raise HTTPException(400, "The body was cut short.") from None
+        except Exception as error:
+            if gate and isinstance(error, StoreUnavailable):
+                raise HTTPException(503, f"The store is unavailable: {error}") from None
+            log.exception("%s %s failed", request.method, path)
+            raise HTTPException(500, "Something failed. The server's log says what.") from None
+
+    route = Route(path, endpoint, methods=methods)
+    route.methods = set(methods)  # Starlette adds HEAD to GET, and a HEAD must run nothing
+    return route
+
+
+def _validate(handler: CronHandler[Any]) -> None:
+    try:
+        handler.validate()
+    except ValidationError as error:  # no fault of the request's
+        raise HTTPException(500, str(error)) from None
+
+
+async def _refuse(site: Site, request: Request, error: Any) -> Response:
+    content = {"error": site.redact(error.detail)}
+    return _with_headers(reply(content, error.status_code, error.headers))
+
+
+def _with_headers(response: Response) -> Response:
+    for name, value in HEADERS.items():
+        response.headers.setdefault(name, value)
+    return response

@@ -1,0 +1,81 @@
+"""Checks secrets at start-up, and keeps them out of replies and logs."""
+
+import json
+import logging
+import re
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from urllib.parse import quote, quote_plus
+from weakref import WeakSet
+
+from cronroute.errors import RecordedError, ValidationError
+from cronroute.routing.report import LONGEST_REASON, Run
+
+HIDDEN = "[hidden]"
+SHORT = 8  # a shorter secret is hidden only as a whole word, or it would shred ordinary text
+
+
+def check_secret(secret: object, what: str) -> bytes:
+    if isinstance(secret, str):
+        secret = secret.encode(errors="surrogateescape")
+    if not isinstance(secret, bytes) or not secret.strip():
+        found = "empty" if isinstance(secret, bytes | None) else f"a {type(secret).__name__}"
+        raise ValidationError(
+            f"{what} must be text, but it is {found}. Is its environment variable set?"
+        )
+    return secret
+
+
+class Redactor:
+    """Hides these secrets in any text it is given, and in cronroute's logs while it lives."""
+
+    def __init__(self, secrets: Iterable[bytes]) -> None:
+        forms = {form for secret in secrets for form in _spellings(secret.strip())}
+        self._forms = sorted(forms, key=len, reverse=True)
+        self._pattern = re.compile(
+            "|".join(
+                re.escape(form) if len(form) >= SHORT else rf"(?<!\w){re.escape(form)}(?!\w)"
+                for form in self._forms
+            )
+        )
+        _redactors.add(self)
+        for name in ("cronroute", "cronroute.task"):
+            logging.getLogger(name).addFilter(_redact_record)
+
+    def __call__(self, text: str) -> str:
+        was_cut = len(text) >= LONGEST_REASON
+        text = self._pattern.sub(HIDDEN, text)
+        if was_cut:  # a long reason may end in the middle of a secret
+            for form in self._forms:
+                for length in range(len(form) - 1, 3, -1):
+                    if text.endswith(form[:length]):
+                        return text[:-length] + HIDDEN
+        return text
+
+
+_redactors: WeakSet[Redactor] = WeakSet()
+
+
+def _spellings(secret: bytes) -> set[str]:
+    """As it is, and as error messages quote it."""
+    text = secret.decode(errors="surrogateescape")
+    quoted = {repr(text)[1:-1], repr(secret)[2:-1], json.dumps(text)[1:-1]}
+    return {text, quote(secret), quote_plus(secret), *quoted}
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    for redact in list(_redactors):
+        with suppress(Exception):  # logging reports a malformed message itself
+            if (message := redact(record.getMessage())) != record.getMessage():
+                record.msg, record.args = message, ()
+        trace = record.exc_text or ""
+        if record.exc_info:
+            trace = "".join(traceback.format_exception(*record.exc_info)).rstrip()
+        if (clean := redact(trace)) != trace:
+            record.exc_info, record.exc_text = None, clean
+        run = vars(record).get("run")
+        if isinstance(run, Run) and run.reason and (reason := redact(run.reason)) != run.reason:
+            record.run = replace(run, reason=reason, error=RecordedError(reason))
+    return True

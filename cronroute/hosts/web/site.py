@@ -1,0 +1,36 @@
+"""What every route shares."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from typing import Any
+
+from cronroute.errors import TickFailed
+from cronroute.hosts.web.access import Access
+from cronroute.hosts.web.secrets import Redactor
+from cronroute.routing.handler import CronHandler
+from cronroute.routing.report import Report
+
+
+@dataclass(repr=False)
+class Site:
+    handler: CronHandler[Any]
+    env: Any
+    access: Access
+    redact: Redactor
+    max_body: int
+    _running: set[asyncio.Task[Report]] = field(default_factory=set)
+
+    async def run(self, call: Awaitable[Report]) -> Report:
+        """The report, failed or not. The work goes on even if its request is cancelled."""
+
+        async def report() -> Report:
+            try:
+                return await call
+            except TickFailed as failed:
+                return failed.report
+
+        task = asyncio.create_task(report())
+        self._running.add(task)  # the loop's own reference is weak
+        task.add_done_callback(self._running.discard)
+        return await asyncio.shield(task)
