@@ -24,14 +24,25 @@ _WRITE_GAP = 1.0
 _POLL = 0.005
 
 # For the whole process, because a Worker makes a new store, on a new binding, for each tick.
+_waiting: list["_Write"] = []
 _written: dict[str, float] = {}  # when each folder was last written
 _turn: dict[str, list[float]] = {}  # when the call that is in progress began
 
 
 @dataclass(eq=False)
 class _Write:
+    binding_id: object
     changes: Sequence[Change]
+    awaited_at: float = 0
     outcome: list[bool] | Exception | None = None
+
+    def can_join(self, other: "_Write") -> bool:
+        return (
+            self.outcome is None
+            and self.binding_id == other.binding_id
+            and not _is_abandoned(self.awaited_at)
+            and self.rest() <= 0
+        )
 
     def rest(self) -> float:
         """How long until all its folders may be written again."""
@@ -54,7 +65,6 @@ class KVStore:
             )
         self.keep = count(keep, "keep")
         self._binding = binding
-        self._waiting: list[_Write] = []
 
     def __repr__(self) -> str:
         return "KVStore(<binding>)"
@@ -77,18 +87,19 @@ class KVStore:
         return found
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
-        mine = _Write(changes)
-        self._waiting.append(mine)
+        # Pyodide makes a new proxy each time that it hands over the same JavaScript object.
+        mine = _Write(getattr(self._binding, "js_id", id(self._binding)), changes)
+        _waiting.append(mine)
         try:
             while mine.outcome is None:
+                mine.awaited_at = world().monotonic()
                 await asyncio.sleep(max(0, mine.rest() + _POLL))
                 async with _one_at_a_time():
                     # Calls that waited for the same folder share one write to it.
                     if mine.outcome is None:
-                        ready = [w for w in self._waiting if w.outcome is None and w.rest() <= 0]
-                        await self._commit(ready)
+                        await self._commit([w for w in _waiting.copy() if w.can_join(mine)])
         finally:
-            self._waiting.remove(mine)
+            _waiting.remove(mine)
         if isinstance(mine.outcome, Exception):
             raise mine.outcome
         return mine.outcome
@@ -150,7 +161,7 @@ class KVStore:
 async def _one_at_a_time() -> AsyncIterator[None]:
     # Polled, since an asyncio.Lock belongs to one loop, and a Worker can end without releasing it.
     while (holder := _turn.setdefault("holder", mine := [world().monotonic()])) is not mine:
-        if abs(mine[0] - holder[0]) > 2 * CALL_LIMIT:
+        if _is_abandoned(holder[0]):
             _turn.clear()
         await asyncio.sleep(_POLL)
     try:
@@ -158,6 +169,10 @@ async def _one_at_a_time() -> AsyncIterator[None]:
     finally:
         if _turn.get("holder") is mine:
             _turn.clear()
+
+
+def _is_abandoned(since: float) -> bool:
+    return abs(world().monotonic() - since) > 2 * CALL_LIMIT
 
 
 async def _all(calls: Iterable[Any]) -> list[Any]:

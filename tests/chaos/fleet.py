@@ -54,8 +54,12 @@ class Fleet:
                     cwd=Path(__file__).parents[2],
                     stderr=output,
                 )
-        pids = {self.processes[slot].pid for slot in slots}
-        wait_until(lambda: self.attempts() is not None and pids <= self._ready, "replicas to start")
+
+        def ready():
+            self._read_log()
+            return all(self.processes[slot].pid in self._ready for slot in slots)
+
+        wait_until(ready, "the replicas to start")
 
     def stop(self, how, *slots):
         for slot in slots:
@@ -106,6 +110,10 @@ class Fleet:
         self.wait_for_start("publish.0")
 
     def attempts(self):
+        self._read_log()
+        return self._attempts.values()
+
+    def _read_log(self):
         *lines, self._unread = (self._unread + self._log.read()).split("\n")
         for facts in map(json.loads, lines):
             if "ready" in facts:
@@ -115,7 +123,6 @@ class Fleet:
                 attempt.until, attempt.finished = facts["at"], facts["finished"]
             else:
                 self._attempts[facts["id"]] = Attempt(**facts)
-        return self._attempts.values()
 
     def _open(self, pid, task=""):
         return [

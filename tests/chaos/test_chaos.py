@@ -4,6 +4,7 @@ import pytest
 
 from tests.chaos.checker import overlaps, violations
 from tests.chaos.faults import run
+from tests.servers import wait_until
 
 
 def test_a_fleet_on_redis_keeps_its_promises(tmp_path):
@@ -22,8 +23,7 @@ def test_a_fleet_keeps_its_promises_through_sentinel_failovers(tmp_path):
 @pytest.mark.parametrize(("part", "violation"), [("claim", "duplicate"), ("lease", "overlap")])
 def test_the_checker_fails_a_fleet_with_a_part_switched_off(tmp_path, part, violation):
     def let_it_run(fleet):
-        for _ in range(2):
-            fleet.wait_for_recovery()
+        wait_until(lambda: len({each.instant for each in fleet.attempts()}) > 6, "seven instants")
 
     evidence = run("sqlite", tmp_path, graphs=2, faults=[let_it_run], switch_off=part)
     assert violation in violations(evidence)

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from cronroute import CronHandler, Event
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.stores import Change, KVStore
 from cronroute.stores.protocol import CALL_LIMIT
@@ -28,10 +29,32 @@ def test_calls_that_wait_for_a_folder_share_one_write():
         await store.write(setting("a/first"))
         claims = [[Change({"a/lock": None}, {"a/lock": key}, {})] for key in keys]
         async with asyncio.timeout(CALL_LIMIT):
-            made = await asyncio.gather(*map(store.write, claims + list(map(setting, keys))))
+            calls = claims + list(map(setting, keys))
+            made = await asyncio.gather(*(KVStore(binding).write(call) for call in calls))
         assert made == [[True]] + [[False]] * 49 + [[True]] * 50
         assert await store.read(keys) == ["x"] * 50
         assert binding.writes == 2
+
+    run_without_waiting(check())
+
+
+def test_two_bindings_never_share_a_write():
+    async def check():
+        one, other = KVStore(KVBinding()), KVStore(KVBinding())
+        await asyncio.gather(one.write(setting("a/1")), other.write(setting("b/1")))
+        assert await one.read(["a/1", "b/1"]) == ["x", None]
+        assert await other.read(["a/1", "b/1"]) == [None, "x"]
+
+    run_without_waiting(check())
+
+
+def test_a_burst_of_events_waits_its_turn_and_does_not_fail():
+    async def check():
+        binding = KVBinding()
+        handler = CronHandler(store=lambda env: KVStore(binding))
+        handler.on("shop", task="ship")(lambda: None)
+        await asyncio.gather(*(handler(Event("shop", "order", id=str(n))) for n in range(20)))
+        assert [run.status for run in await handler.history()] == ["succeeded"] * 20
 
     run_without_waiting(check())
 
