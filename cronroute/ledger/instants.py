@@ -11,6 +11,7 @@ from cronroute.ledger.transactions import Steps
 from cronroute.stores.protocol import Change
 
 MISSED = str(Record(Status.MISSED, NOBODY))
+CLOCK_SKEW = 60  # seconds by which replicas' clocks may differ
 INTERRUPTED = (Status.LOST, Status.CANCELLED)
 TOO_OLD = Record(
     Status.SKIPPED, NOBODY, to_json({"reason": "too old: its record has been dropped"})
@@ -75,6 +76,8 @@ def claiming(
             change.put[claim.key] = str(SPLIT_GROUP)
         head.claimed = max(head.claimed, instant)
         head.kept += record is None
+        if record_missed and record is None and 0 < head.seen - instant <= CLOCK_SKEW:
+            yield from _fill_behind(change, claim.rows, head, timings[index], instant, keep)
         missed_until = instant - 1 if record_missed else None
         _account(change, claim.rows, head, timings[index], instant, missed_until, keep - 1)
         if head.kept > keep:
@@ -115,6 +118,17 @@ def _account(
     head.kept += missed
     head.seen = max(head.seen, until)
     return missed
+
+
+def _fill_behind(
+    change: Change, rows: TaskRows, head: Head, timing: Timing, instant: int, keep: int
+) -> Steps[None]:
+    """A slow clock's first instant comes before a fast one's: leave no hole between them."""
+    keys = [rows.runs + slot(later) for later in timing.instants(instant + 1, head.seen)]
+    for key, row in zip(keys, (yield keys), strict=True):
+        if row is None and head.kept < keep:
+            change.put[key] = MISSED
+            head.kept += 1
 
 
 def _trim(change: Change, rows: TaskRows, head: Head, keep: int) -> Steps[None]:

@@ -10,11 +10,13 @@ import threading
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, NamedTuple
 
 from cronroute.errors import StoreUnavailable
+from cronroute.ledger.calls import ask, in_turn
 from cronroute.ledger.rows import session_key
-from cronroute.ledger.transactions import Step, Transactions, ask
+from cronroute.ledger.transactions import Step, Transactions
 from cronroute.runtime.world import world
 from cronroute.stores.protocol import CALL_LIMIT, Change, Store
 
@@ -47,6 +49,7 @@ class Session(Transactions):
         self.on_lost: Callable[[Session], None] | None = None  # called from any thread
         self._ttl = ttl
         self._world = world()
+        self._context = copy_context()
         self._loop = self._world.lease_loop() if store.any_loop else asyncio.get_running_loop()
         self._sure_until = 0.0
         self._heartbeat: Future[None] | None = None
@@ -157,14 +160,16 @@ class Session(Transactions):
         self._heartbeat.cancel()
         self._sure_until = 0
         if self.store.any_loop:  # other stores meter their writes, and the row expires anyway
+            closing = [Change({}, {self.key: None}, {})]
             with suppress(StoreUnavailable):
-                await ask(self.store, self.store.write([Change({}, {self.key: None}, {})]))
+                await in_turn(self.store, lambda: ask(self.store, self.store.write(closing)))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "Future[None] | None":
         if self._loop.is_closed():  # nothing renews the session now, so it will expire
             work.close()
             return None
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        # In the creator's context, from whichever thread: it holds the clock.
+        return self._context.copy().run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     def _beat(self, expect: dict[str, str | None]) -> Change:
         return Change(expect, {self.key: "1"}, {self.key: self._ttl})

@@ -6,11 +6,14 @@ after a lost reply: every step must recognise its own earlier write.
 """
 
 import asyncio
+import math
 import random
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from cronroute.errors import CronrouteError, StoreTooNew, StoreUnavailable
+from cronroute.errors import StoreTooNew, StoreUnavailable
+from cronroute.ledger.calls import ask, in_turn
 from cronroute.ledger.rows import FORMAT, FORMAT_KEY
 from cronroute.runtime.world import world
 from cronroute.stores.protocol import CALL_LIMIT, Change, Scan, Store
@@ -21,20 +24,6 @@ Steps = Generator[list[str] | Scan, Any, T]
 Step = Callable[[Change], Steps[None]]
 
 RETRY_PAUSES = (0.02, 0.2, 0.5)
-
-
-async def ask(store: Store, call: Awaitable[T], limit: float = CALL_LIMIT) -> T:
-    """One call to a store, under a time limit, with any fault as StoreUnavailable."""
-    try:
-        async with asyncio.timeout(limit):
-            return await call
-    except StoreUnavailable:
-        raise
-    except TimeoutError:
-        raise StoreUnavailable(f"{store!r} didn't answer within {limit:.2g} s.") from None
-    except Exception as error:
-        cause = error if isinstance(error, CronrouteError) else f"{type(error).__name__}: {error}"
-        raise StoreUnavailable(f"{store!r} is unavailable: {cause}") from error
 
 
 class Transactions:
@@ -48,15 +37,16 @@ class Transactions:
     async def run(self, steps: Sequence[Step]) -> None:
         """Commit every step, or raise StoreUnavailable with any number of them committed."""
         pauses = iter(RETRY_PAUSES)
-        give_up = world().monotonic() + CALL_LIMIT
+        give_up = math.inf
         backoff = 0.0
         while steps:
             try:
-                steps, contended = await self._attempt(steps)
+                steps, contended = await in_turn(self.store, partial(self._attempt, steps))
             except StoreUnavailable as error:
                 self._known = {}
-                pause = next(pauses, None)
-                if pause is None or isinstance(error, StoreTooNew) or world().monotonic() > give_up:
+                pause, now = next(pauses, None), world().monotonic()
+                give_up = min(give_up, now + CALL_LIMIT)
+                if pause is None or isinstance(error, StoreTooNew) or now >= give_up:
                     raise
                 await asyncio.sleep(pause)
                 continue

@@ -26,17 +26,20 @@ class CatchUp:
         self.served_since: dict[str, int] = {}
         self._router = router
         self._store_is_down = False
+        self._unanswered: set[str] = set()  # their claims may have landed, to be given back
 
     def take_note(self, groups: Sequence[Group], report: Report | None) -> None:
         """Look again later at what may need another go. There is no report after a cancellation."""
         for group in groups:
             for job in group:
-                run = None if report is None else report[job.node.name]
-                if run is None or (
-                    run.status is not Status.SUCCEEDED
-                    and (job.node.task.idempotent or isinstance(run.error, StoreUnavailable))
-                ):
-                    self.behind.add(job.node.name)
+                name = job.node.name
+                run = None if report is None else report[name]
+                if run and run.status is Status.SUCCEEDED:
+                    continue
+                if run and isinstance(run.error, StoreUnavailable):
+                    self._unanswered.add(name)
+                if run is None or job.node.task.idempotent or name in self._unanswered:
+                    self.behind.add(name)
 
     async def overdue(
         self, source: StoreSource, env: Any, now: int, leave_out: Collection[str] = ()
@@ -67,11 +70,21 @@ class CatchUp:
             for node, survey in zip(nodes, surveys, strict=True):
                 if survey.missed:
                     log.warning("%r missed %d of its instants", node.name, survey.missed)
-                if survey.status == Status.RUNNING:  # its process may yet die
+                if self._may_yet_change(node, survey, now):
                     self.behind.add(node.name)
-                elif survey.latest is not None and self._router.graph.nodes.get(node.name) is node:
+                else:
+                    self._unanswered.discard(node.name)
+                if survey.latest is not None and self._router.graph.nodes.get(node.name) is node:
                     self._consider(node, survey, now, due.setdefault(survey.latest, {}))
         return {instant: groups_of(members) for instant, members in due.items() if members}
+
+    def _may_yet_change(self, node: Node, survey: Survey, now: int) -> bool:
+        """A running task's process may die, and a claim that seems lost may be given back."""
+        if now - (survey.latest or 0) > node.catch_up:
+            return False
+        if node.name in self._unanswered:
+            return survey.status in (Status.RUNNING, Status.LOST)
+        return node.task.idempotent and survey.status == Status.RUNNING
 
     async def _survey(
         self, source: StoreSource, env: Any, nodes: list[Node], now: int

@@ -15,6 +15,8 @@ from cronroute.schedule import Schedule, parse_cron
 if TYPE_CHECKING:
     from cronroute.schedule import Expression
 
+_RECENTLY = 1_798_761_600  # the start of 2027
+
 
 class Drivers:
     def __init__(self, driven_by: Expression | Iterable[Expression] | None) -> None:
@@ -59,4 +61,5 @@ class Drivers:
     def _find_gap(self, schedule: Schedule) -> int | None:
         from cronroute.schedule.compare import first_uncovered
 
-        return first_uncovered(schedule, self.schedules, int(world().time()))
+        # A Cloudflare Worker's clock reads 0 during its imports, and zones have changed since 1970.
+        return first_uncovered(schedule, self.schedules, int(world().time()) or _RECENTLY)

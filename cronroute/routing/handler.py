@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
 import inspect
-import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from datetime import datetime, tzinfo
@@ -24,6 +22,7 @@ from cronroute.routing.slots import Slots
 from cronroute.routing.task import Function, Listener, Task, TaskOptions, name_of
 from cronroute.routing.triggers import Event, Tick
 from cronroute.runtime.arguments import Duration, seconds
+from cronroute.runtime.modules import import_tree
 from cronroute.schedule.zones import resolve_zone
 from cronroute.stores.source import StoreSource, check_source, resolve_store
 
@@ -152,10 +151,7 @@ class CronHandler(Generic[Env]):
 
     def discover(self, package: str) -> None:
         """Import a package and every module under it, so that their decorators run."""
-        module = importlib.import_module(package)
-        for found in pkgutil.iter_modules(getattr(module, "__path__", ())):
-            if found.name != "__main__":
-                self.discover(f"{package}.{found.name}")
+        import_tree(package)
 
     def validate(self) -> None:
         """Raise ValidationError if the tasks can't all run. The first tick calls it."""

@@ -91,7 +91,9 @@ class Pipeline:
                 tasks.append(asyncio.create_task(run(instant, part, late, earlier)))
                 latest.update(dict.fromkeys(names, tasks[-1]))
         try:
-            return _merged(await asyncio.gather(*tasks))
+            if tasks:
+                await asyncio.wait(tasks)
+            return _merged([task.result() for task in tasks])
         finally:
             await cancel_and_wait(tasks)
 

@@ -218,7 +218,7 @@ def _instant_of(schedule: Schedule, at: float) -> int:
 
 
 def _next_weekday(day: int | str) -> int | str:
-    return day + 1 if isinstance(day, int) else f"{int(day[0]) + 1}{day[1:]}"
+    return (day + 1) % 7 if isinstance(day, int) else f"{(int(day[0]) + 1) % 7}{day[1:]}"
 
 
 def _hears(listener: Listener, event: Event) -> bool:

@@ -11,10 +11,9 @@ def is_cancelling() -> bool:
 
 
 async def cancel_and_wait(tasks: Iterable["asyncio.Task[Any]"]) -> None:
-    """Cancel those that still run, and let them clean up. None is cancelled twice."""
+    """Cancel those that still run, and let them clean up."""
     running = [task for task in tasks if not task.done()]
     for task in running:
-        if not task.cancelling():
-            task.cancel()
+        task.cancel()
     if running:
         await asyncio.wait(running)

@@ -1,0 +1,21 @@
+"""Imports every module of a package."""
+
+from importlib import import_module
+from pathlib import Path
+
+from cronroute.errors import ValidationError
+
+
+def import_tree(package: str) -> None:
+    try:
+        root = import_module(package)
+    except ModuleNotFoundError as error:
+        if not f"{package}.".startswith(f"{error.name}."):
+            raise  # the package is there, and one of its own imports isn't
+        raise ValidationError(f"There is no package {package!r} to find tasks in.") from None
+    # By file, as pkgutil passes over a folder that has no __init__.py.
+    for folder in getattr(root, "__path__", ()):
+        for path in sorted(Path(folder).rglob("*.py")):
+            parts = path.relative_to(folder).with_suffix("").parts
+            if parts[-1] != "__main__" and not any("." in part for part in parts):
+                import_module(".".join((package, *parts)).removesuffix(".__init__"))

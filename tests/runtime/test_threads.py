@@ -1,0 +1,39 @@
+import threading
+
+from cronroute.runtime.threads import Threads
+from tests.support import python, script
+
+
+def test_a_pool_keeps_to_its_limit_and_drops_cancelled_work():
+    pool, release, ran = Threads(2), threading.Event(), []
+
+    def work():
+        release.wait()
+        return threading.get_ident()
+
+    jobs = [pool.submit(work) for _ in range(20)]
+    assert pool.submit(ran.append, 1).cancel()
+    release.set()
+    assert len({job.result() for job in jobs}) <= 2
+    assert pool.submit(len, ran).result() == 0
+
+
+def test_threads_and_renewals_work_after_a_fork(tmp_path):
+    source = """
+        import os, time
+        from cronroute import CronHandler, Task, Tick, with_lock
+        from cronroute.stores import MemoryStore
+
+        def run(seconds):
+            lock = with_lock(MemoryStore(), ttl=1.5)
+            task = Task(lambda: time.sleep(seconds), "* * * * *", middleware=[lock])
+            print(CronHandler({"a": task}).run_sync(Tick()), flush=True)
+
+        run(0)
+        if os.fork():
+            os.wait()
+        else:
+            run(2)
+    """
+    output, _ = python(script(tmp_path, source)).communicate(timeout=60)
+    assert output.count("succeeded") == 2
