@@ -1,0 +1,113 @@
+"""The package as a user gets it."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cronroute
+from tests.support import script
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def modules_after(code):
+    return set(run(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split())
+
+
+def test_importing_it_loads_nothing_heavy():
+    heavy = {"asyncio", "redis", "babel", "sqlite3", "starlette", "jinja2", "hypothesis"}
+    assert not heavy & modules_after("from cronroute import cron, next_run; next_run('@daily')")
+    ticks = "from cronroute import *; import cronroute.stores; CronHandler().run_sync(Tick())"
+    assert heavy & modules_after(ticks) == {"asyncio"}
+
+
+def test_every_public_name_loads_and_every_error_has_one_base():
+    public = [getattr(cronroute, name) for name in cronroute.__all__]
+    errors = [kind for kind in public if isinstance(kind, type) and issubclass(kind, Exception)]
+    assert len(errors) > 10
+    assert all(issubclass(kind, cronroute.CronrouteError) for kind in errors)
+
+
+def test_the_demo():
+    output = run(sys.executable, ROOT / "examples/demo.py")
+    for expected in ("publish    succeeded", "after 3 attempts", "TaskTimeout", "'summarise' ("):
+        assert expected in output
+
+
+def test_env_and_decorated_functions_keep_their_types(tmp_path):
+    source = """
+        from cronroute import Context, CronHandler, Tick
+
+        handler = CronHandler[int]()
+        untyped = CronHandler()
+
+        @handler.task("@daily", after=["other"])
+        def work(ctx: Context[int]) -> str:
+            reveal_type(ctx.env)
+            return ""
+
+        reveal_type(work)
+        handler.run_sync(Tick(), "text")
+        untyped.run_sync(Tick(), "text")
+    """
+    command = [sys.executable, "-m", "mypy", "--strict", script(tmp_path, source)]
+    output = subprocess.run(command, capture_output=True, text=True, cwd=ROOT).stdout
+    env, work, error, summary = output.splitlines()
+    assert env.endswith('int"')
+    assert "Context[" in work
+    assert work.endswith('str"')
+    assert 'incompatible type "str"' in error
+    assert "1 error" in summary
+
+
+FIRST_USE = """
+    from cronroute import CronHandler, MissingDependency, Task, Tick, describe_cron
+    from cronroute.stores import RedisStore
+    import cronroute.testing
+
+    print(CronHandler({"a": Task(lambda: 1, "@hourly")}).run_sync(Tick(cron="0 * * * *")))
+    print(describe_cron("CRON_TZ=Asia/Tokyo 0 9 * * *"))
+    for needs_extra in (
+        lambda: RedisStore("redis://localhost", namespace="app"),
+        lambda: cronroute.testing.schedules,
+        lambda: __import__("cronroute.hosts.web"),
+    ):
+        try:
+            needs_extra()
+        except MissingDependency as error:
+            print(error)
+"""
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_it_installs_with_no_extras_and_runs_a_tick(how, tmp_path):
+    uv = [sys.executable, "-m", "uv"]
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "cronroute", source / "cronroute")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    if how == "wheel":
+        run(*uv, "build", "--wheel", "--python", sys.executable, source)
+        (target,) = (source / "dist").glob("*.whl")
+    else:
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+            run(*git, *arguments)
+        target = f"git+{source.as_uri()}"
+    environment = tmp_path / "environment"
+    run(*uv, "venv", "--python", sys.executable, environment)
+    run(*uv, "pip", "install", "--python", environment, target)
+    output = run(environment / "bin/python", script(tmp_path, FIRST_USE), cwd=tmp_path)
+    for expected in ("a  succeeded", "At 09:00", "[redis]", "[testing]", "[web]"):
+        assert expected in output
+    assert "Every hour" in run(environment / "bin/cronroute", "explain", "@hourly", cwd=tmp_path)
+    assert list(environment.rglob("cronroute/py.typed"))
