@@ -1,0 +1,108 @@
+"""`check` and `triggers`: whether the tasks can run, and on which of a platform's triggers."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from cronroute.errors import UnroutedTick, ValidationError
+from cronroute.hosts.cli import output
+from cronroute.hosts.cli.loading import BrokenApp, load_app
+from cronroute.hosts.cli.values import in_command_terms
+from cronroute.routing.handler import CronHandler
+from cronroute.routing.router import Router
+from cronroute.routing.triggers import Tick
+from cronroute.schedule import Schedule, parse_cron
+from cronroute.schedule.compare import first_uncovered
+
+SAMPLE = 400  # runs of each task, and of each trigger, that are put to the router
+FOREVER = 2**33
+
+
+def check_command(args: Namespace) -> int:
+    output.reserve_stdout()
+    given = [parse_cron(c, dialect=args.dialect, timezone=args.timezone) for c in args.cron or ()]
+    try:
+        handler = load_app(args.app).handler
+    except BrokenApp as error:
+        output.complain(error)
+        if args.json:
+            output.show_json({"ok": False, "problems": [str(error)]})
+        return output.FAILED
+    problems = list(map(in_command_terms, _problems(handler, given, int(args.started))))
+    if args.json:
+        output.show_json({"ok": not problems, "problems": problems})
+    else:
+        served = f" on {output.counted(len(given), 'trigger')}" if given else ""
+        output.show(*problems or [f"OK: {output.counted(len(handler.tasks), 'task')}{served}."])
+    return output.FAILED if problems else output.OK
+
+
+def _problems(handler: CronHandler[Any], given: list[Schedule], now: int) -> Iterator[str]:
+    try:
+        handler.validate()
+    except ValidationError as error:
+        yield str(error)
+        return
+    if not handler.tasks:
+        yield "The handler has no tasks. Import the modules that add them, or use discover()."
+    router, routed = handler._router, []
+    for trigger in dict.fromkeys(given):
+        try:
+            router.route(Tick(at=next(trigger.iter(), None), cron=trigger))
+            routed.append(trigger)
+        except UnroutedTick as error:
+            if handler._on_no_match is None:
+                yield str(error)
+    if given and not set(router.drivers.schedules or router.graph.buckets) <= set(routed):
+        for driver in router.drivers.schedules:
+            if driver not in routed:
+                yield f"driven_by lists {str(driver)!r}, which is not among the triggers."
+        yield from _lost_runs(router, routed, now)
+
+
+def _lost_runs(router: Router, triggers: list[Schedule], now: int) -> Iterator[str]:
+    """Asks the router, since one task's tick can also run those that `after` joins to it."""
+
+    @cache
+    def run_at(instant: int) -> set[str]:
+        at = datetime.fromtimestamp(instant, UTC)
+        ticks = (Tick(at=at, cron=each) for each in triggers if each.matches_timestamp(instant))
+        return {job.node.name for t in ticks for group in router.route(t).groups for job in group}
+
+    @cache
+    def first_gap(schedule: Schedule) -> int | None:
+        return first_uncovered(schedule, triggers, now) if triggers else None
+
+    coming = [int(run.timestamp()) for each in triggers for run in islice(each.iter(), SAMPLE)]
+    for node in router.timed():
+        instants = {*islice(node.instants(now + 1, FOREVER, forward=True), SAMPLE)}
+        others = (*coming, *map(first_gap, node.schedules))
+        instants.update(instant for instant in others if instant and node.is_due(instant))
+        lost = [instant for instant in instants if node.name not in run_at(instant)]
+        when = " and ".join(map(str, node.schedules))
+        if lost and len(lost) == len(instants):
+            yield f"{node.name!r} ({when}) would never run."
+        elif lost:
+            first = datetime.fromtimestamp(min(lost), UTC)
+            yield f"{node.name!r} ({when}) would miss runs, such as {output.clock(first)}."
+
+
+def triggers_command(args: Namespace) -> int:
+    output.reserve_stdout()
+    handler = load_app(args.app).handler
+    proposed = handler.triggers(args.dialect, args.limit)
+    schedules = [parse_cron(text, dialect=args.dialect) for text in proposed]
+    driven_by = list(map(str, schedules))
+    if args.json:
+        output.show_json({"triggers": proposed, "driven_by": driven_by})
+        return output.OK
+    output.show(*proposed)
+    if not proposed:
+        output.note("No task has a schedule.")
+    elif set(schedules) != set(handler._router.drivers.schedules or handler._router.graph.buckets):
+        output.note(f"These are in UTC. Give the handler driven_by={json.dumps(driven_by)}.")
+    return output.OK

@@ -1,0 +1,56 @@
+"""The commands that need no app. They import neither asyncio nor routing."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from datetime import UTC
+from itertools import islice
+
+from cronroute.errors import ValidationError
+from cronroute.hosts.cli import output
+from cronroute.hosts.cli.values import read_time
+from cronroute.schedule import parse_cron
+from cronroute.schedule.text import quote
+from cronroute.schedule.zones import zone_name
+
+
+def explain_command(args: Namespace) -> int:
+    text = _joined(args.expression)
+    schedule = parse_cron(text, dialect=args.dialect, timezone=args.timezone)
+    as_typed = parse_cron(text, dialect=args.dialect)
+    zone = zone_name(schedule.timezone or UTC)
+    after = None if args.after is None else read_time(args.after, "--after", schedule.timezone)
+    converted = None if args.to is None else as_typed.to(args.to)
+    if converted and not args.json:
+        output.show(converted)
+        if zone != "UTC" and as_typed.timezone is None:
+            output.note(f"The expression names no zone: set {zone} on the platform.")
+        return output.OK
+    description = schedule.describe(locale=args.locale, use_24_hour=args.use_24_hour)
+    runs = list(islice(schedule.iter(after), args.count))
+    if args.json:
+        facts = {"expression": str(as_typed), "description": description, "timezone": zone}
+        output.show_json({**facts, "next": runs, "converted": converted})
+    else:
+        lines = [output.clock(run, seconds=schedule.seconds != (0,)) for run in runs]
+        ended = ["No more runs."] if len(runs) < args.count else []
+        output.show(description, "", *lines, *ended)
+    return output.OK
+
+
+def _joined(words: list[str]) -> str:
+    """An expression with no quotes is fine, unless the shell put files in place of * or ?."""
+    if len(words) > 1 and (file := next(filter(os.path.lexists, words), None)):
+        raise ValidationError(
+            f"The shell replaced a * or ? with file names, such as {quote(file)}."
+            ' Put the expression in quotes: cronroute explain "0 9 * * *"'
+        )
+    return " ".join(words)
+
+
+def version_command(_: Namespace) -> int:
+    from importlib import metadata
+
+    output.show(f"cronroute {metadata.version('cronroute')}")
+    return output.OK

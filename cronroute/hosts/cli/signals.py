@@ -1,0 +1,62 @@
+"""Stopping: the first signal cancels the work, and a second one ends the process."""
+
+import asyncio
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+SIGNALS = signal.SIGINT, signal.SIGTERM
+ECHO = 0.1  # seconds in which a repeat is the same signal: `timeout` and wrappers send it twice
+LAST_WORDS = 0.5  # seconds to record the cancelled runs and free their locks, after a second one
+
+log = logging.getLogger("cronroute.cli")
+
+
+def exit_on_signal(code: int | None) -> None:
+    """Until the work begins. A container's first process would otherwise ignore SIGTERM."""
+    for number in SIGNALS:
+        signal.signal(number, lambda number, _: os._exit(128 + number if code is None else code))
+
+
+def run_until_signal(work: Coroutine[Any, Any, int], waiting: str, code: int | None) -> int:
+    """The work's exit code. If a signal cancels it, `code`, or by default 128 + the signal."""
+    received: SimpleQueue[int] = SimpleQueue()
+    exit_code = code
+
+    # A thread, since a task may be blocking the event loop.
+    def watch(task: asyncio.Task[Any]) -> None:
+        nonlocal exit_code
+        number = received.get()
+        exit_code = 128 + number if code is None else code
+        _cancel(task)
+        time.sleep(ECHO)
+        while not received.empty():
+            received.get()
+        log.info("%s; a second signal stops at once", waiting)
+        exit_code = 128 + received.get()
+        _cancel(task)
+        time.sleep(LAST_WORDS)
+        os._exit(exit_code)
+
+    async def watched() -> int:
+        for number in SIGNALS:
+            signal.signal(number, lambda number, _: received.put(number))
+        threading.Thread(target=watch, args=[asyncio.current_task()], daemon=True).start()
+        return await work
+
+    try:
+        return asyncio.run(watched())
+    except asyncio.CancelledError:
+        log.info("stopped")
+        return exit_code or 0
+
+
+def _cancel(task: asyncio.Task[Any]) -> None:
+    with suppress(RuntimeError):  # the loop has closed
+        task.get_loop().call_soon_threadsafe(task.cancel)

@@ -1,0 +1,261 @@
+import json
+import signal
+import time
+from datetime import UTC, datetime
+
+import pytest
+
+SHOP = """
+print("importing")
+
+@handler.task("0 * * * *")
+async def fetch(ctx):
+    print("fetching")
+    ctx.log.info("from the log")
+    subprocess.run(["echo", "from a child"])
+    return ctx.trigger.payload
+
+@handler.task(after=fetch)
+def publish():
+    return object()
+
+@handler.task("30 2 * * MON-FRI", timezone="Europe/Berlin", isolate=True)
+def backup():
+    print("backing up")
+    raise OSError("disk full")
+"""
+WAITS = """
+@handler.task("* * * * * *")
+{}def slow(ctx):
+    pathlib.Path("began").touch()
+    while not os.path.exists("go"):
+        {}
+"""
+ASYNC = WAITS.format("async ", "await asyncio.sleep(0.01)")
+THREAD = WAITS.format("", "time.sleep(0.01)")
+BLOCKING = WAITS.format("async ", "time.sleep(0.01)")
+
+
+def times(runs):
+    return {run["scheduled_at"] for run in runs}
+
+
+def test_a_tick_prints_a_table_and_runs_once(sh):
+    sh.app(SHOP)
+    line = "cronroute tick jobs --cron @hourly --at 2026-06-01T09:41"
+    done = sh(line)
+    assert "Mon 2026-06-01 09:00 UTC  publish  succeeded in" in done.stdout
+    assert "INFO 'fetch': from the log" in done.stderr
+    assert "fetch    skipped: it has already run" in sh(line).stdout
+    assert "Nothing was due." in sh("cronroute tick jobs --at 2026-06-01T09:41").stdout
+
+
+def test_json_is_alone_on_stdout(sh):
+    sh.app(SHOP)
+    done = sh("""cronroute fire jobs fetch --payload '{"id": 7}' --json""")
+    assert [run["result"] for run in json.loads(done.stdout)] == [{"id": 7}, None]
+    assert "importing\nfetching\n" in done.stderr
+    assert "from a child" in done.stderr
+    (run,) = sh.json("cronroute fire jobs backup", 1)
+    assert (run["status"], run["reason"]) == ("failed", "OSError: disk full")
+
+
+def test_quiet_prints_only_what_goes_wrong(sh):
+    sh.app("@handler.task('0 * * * *')\ndef report(ctx):\n ctx.log.info('hi'); os.environ['KEY']")
+    done = sh("cronroute tick jobs -q --at 2026-06-01T09:00", KEY="set")
+    assert done.stdout + done.stderr == ""
+    done = sh("cronroute tick jobs -q --at 2026-06-01T10:00", 1)
+    assert "failed" in done.stdout
+    assert 'jobs.py", line 6, in report' in done.stderr
+    sh("cronroute tick jobs -q --at 2026-06-01T10:00", 1, KEY="set")  # a retry changes nothing
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--at 2026-06-01T00:30:40Z",
+        "--at 2026-06-01T02:30 -z Europe/Berlin",
+        "--at 2026-06-01T02:50 --cron 'CRON_TZ=Europe/Berlin 30 2 * * 1-5'",
+        "--at 2026-06-01T02:50 --cron 'cron(30 2 ? * 2-6 *)' --dialect aws -z Europe/Berlin",
+        "--kubernetes-job shop-backup-29671230",
+    ],
+)
+def test_finds_the_scheduled_instant(sh, options):
+    sh.app(SHOP)
+    (run,) = sh.json(f"cronroute tick jobs {options}", 1)
+    assert (run["task"], run["scheduled_at"]) == ("backup", "2026-06-01T00:30:00+00:00")
+
+
+@pytest.mark.parametrize("job", ["by-hand", "shop-20260601", "shop-99999999", "shop-1780273800"])
+def test_a_job_made_by_hand_is_a_tick_for_now(sh, job):
+    sh.app("handler.task('* * * * * *', name='beat')(lambda: None)")
+    before = int(time.time())
+    done = sh(f"cronroute tick jobs --cron '* * * * * *' --kubernetes-job {job} --json")
+    (at,) = times(json.loads(done.stdout))
+    assert before <= datetime.fromisoformat(at).timestamp() <= time.time() + 1
+    assert "is for now" in done.stderr
+
+
+def test_a_tick_belongs_to_the_time_before_the_app_is_imported(sh):
+    sh.app("""
+        imported = time.time()
+        time.sleep(0.01)
+        handler.task('* * * * *', name='beat')(lambda ctx: ctx.trigger.at.timestamp() < imported)
+    """)
+    assert sh.json("cronroute tick jobs")[0]["result"] is True
+
+
+def test_a_future_tick_needs_to_leave_no_record(sh):
+    sh.app(SHOP.replace('print("importing")', ""))
+    line = f"cronroute tick jobs --at {datetime.now(UTC).year + 1}-01-01T09:00"
+    assert "in the future" in sh.refusal(line)
+    assert sh.outcomes(f"{line} --store none")["fetch"] == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("tick jobs --cron 0 * * * *", "the shell split the expression"),
+        ("tick --cron 0 * * * * jobs", "the shell split the expression"),
+        ("tick jobs --cron ''", "--cron is empty"),
+        ("tick jobs --cron @daily --cron @hourly", "give --cron once"),
+        ("tick jobs --cron @daily", "No task has the schedule"),
+        ("tick jobs --cron '30 2 * * 1-5'", "unless you give --timezone"),
+        ("tick jobs --kubernetes-job '$(JOB)'", "no Job's name"),
+        ("tick jobs --at 2026-06-01 --kubernetes-job a", "not allowed with"),
+        ("fire jobs fech", "Did you mean 'fetch'?"),
+        ("fire jobs fetch --payload {id:7}", "not JSON"),
+        ("run jobs --grace soon", "not a duration"),
+    ],
+)
+def test_a_mistake_gets_one_line(sh, line, cause):
+    sh.app(SHOP.replace('print("importing")', ""))
+    assert cause in sh.refusal(f"cronroute {line}")
+
+
+def test_terminal_codes_stay_text(sh):
+    sh.app(r"""
+        @handler.task("0 * * * *", name="a\x1b[2Jb\nforged")
+        def evil(ctx):
+            ctx.log.warning("\x1b]0;title\x07\nforged")
+            raise OSError("\x9b31m\u202e\nforged")
+    """)
+    lines = "tick jobs --at 2026-06-01", "list jobs", "history jobs", "check jobs --cron @daily"
+    for line in (*lines, "history jobs --json", r"list $'\e[2J.py'"):
+        text = sh(f"cronroute {line} 2>&1; true").stdout
+        assert "[2J" in text
+        assert all(row.isprintable() and not row.startswith("forged") for row in text.split("\n"))
+
+
+def test_a_closed_pipe_leaves_the_exit_code_to_the_tasks(sh):
+    sh.app("""
+        import select
+        @handler.task
+        def fail():
+            watch = select.poll()
+            watch.register(1, select.POLLERR)
+            watch.poll()
+            raise OSError
+    """)
+    assert "BrokenPipe" not in sh("cronroute fire jobs fail | true", 1).stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("app", [ASYNC, THREAD, BLOCKING], ids=["async", "thread", "blocking"])
+def test_run_drains_and_exits_0(sh, app, number):
+    sh.app(app)
+    process = sh.start("cronroute run jobs")
+    sh.wait_for_file("began")
+    process.send_signal(number)
+    process.wait_for("giving running tasks 30 s to finish")
+    sh.write("go")
+    assert process.wait() == 0
+    first, *rest = process.text().splitlines()
+    assert first.endswith(f"serving 1 task with SQLiteStore('{sh.folder}/.cronroute.db')")
+    assert any("INFO 'slow' (" in line and ") succeeded in" in line for line in rest)
+    assert rest[-1].endswith("INFO stopped")
+    assert sh.json("cronroute history jobs")[-1]["status"] == "succeeded"
+
+
+@pytest.mark.parametrize("app", [ASYNC, THREAD], ids=["async", "thread"])
+def test_run_cancels_and_records_after_the_grace(sh, app):
+    sh.app(app)
+    process = sh.start("cronroute run jobs --grace 50ms")
+    sh.wait_for_file("began")
+    process.terminate()
+    assert process.wait() == 0
+    assert sh.json("cronroute history jobs")[-1]["status"] == "cancelled"
+
+
+@pytest.mark.parametrize("app", [ASYNC, THREAD, BLOCKING], ids=["async", "thread", "blocking"])
+def test_a_second_signal_stops_at_once(sh, app):
+    sh.app(app)
+    process = sh.start("cronroute run jobs --grace 1h")
+    sh.wait_for_file("began")
+    process.terminate()
+    process.wait_for("a second signal")
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 130
+    assert "Traceback" not in process.text()
+
+
+def test_a_signal_during_the_import_stops_run(sh):
+    sh.app("pathlib.Path('began').touch(); time.sleep(600)")
+    process = sh.start("cronroute run jobs")
+    sh.wait_for_file("began")
+    process.terminate()
+    assert (process.wait(), process.text()) == (0, "")
+
+
+@pytest.mark.parametrize("line", ["tick jobs --cron '* * * * * *'", "fire jobs slow"])
+@pytest.mark.parametrize(
+    "app",
+    [ASYNC, THREAD, THREAD.replace('*")', '*", isolate=True)')],
+    ids=["async", "thread", "isolated"],
+)
+def test_a_signal_cancels_and_records_a_tick_or_a_fire(sh, app, line):
+    sh.app(app)
+    process = sh.start(f"cronroute {line}")
+    sh.wait_for_file("began")
+    process.terminate()
+    assert process.wait() == 143
+    assert "cancelled" in process.text()
+    assert sh.outcomes("cronroute history jobs") == {"slow": "cancelled"}
+
+
+def test_fire_fails_while_the_task_runs_elsewhere(sh):
+    sh.app(ASYNC)
+    sh.start("cronroute fire jobs slow")
+    sh.wait_for_file("began")
+    assert sh.outcomes("cronroute fire jobs slow", 1) == {"slow": "skipped"}
+
+
+def test_run_prints_a_json_line_for_each_run_and_outlives_failures(sh):
+    sh.app("@handler.task('* * * * * *')\ndef beat(): print('noise'); 1 / 0")
+    process = sh.start("cronroute run jobs --json --store none")
+    process.wait_for('"status": "failed"', times=2)
+    process.terminate()
+    assert process.wait() == 0
+    assert {json.loads(row)["task"] for row in process.out.read_text().splitlines()} == {"beat"}
+    assert "with MemoryStore" in process.err.read_text()
+
+
+def test_replicas_on_redis_run_each_instant_once(sh, redis_url, namespace):
+    sh.app("@handler.task('* * * * * *')\ndef beat(ctx): print(ctx.scheduled_at)")
+    line = f"cronroute run jobs --namespace {namespace}"
+    replicas = [sh.start(line, CRONROUTE_STORE=redis_url) for _ in range(2)]
+    for replica in replicas:
+        replica.wait_for("'beat' (", times=2)
+    for replica in replicas:
+        replica.terminate()
+    assert [replica.wait() for replica in replicas] == [0, 0]
+    ran = [row for replica in replicas for row in replica.out.read_text().splitlines()]
+    assert len(ran) == len(set(ran)) >= 2
+
+
+def test_an_app_keeps_its_own_logging(sh):
+    sh.app("import logging; logging.basicConfig(format='mine: %(message)s')")
+    process = sh.start("cronroute run jobs")
+    process.wait_for("serving")
+    assert process.text().startswith("mine: serving 0 tasks")
+    assert process.text().count("serving") == 1

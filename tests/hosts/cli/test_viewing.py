@@ -1,0 +1,61 @@
+APP = """
+@handler.task("0 9 * * *", timezone="Asia/Tokyo")
+def fetch(): return 7
+
+@handler.task(after=fetch, name="発行")
+def publish(): raise OSError("full")
+
+@handler.on("github", "push")
+def deploy(): ...
+"""
+
+
+def test_list(sh):
+    sh.app(APP)
+    sh("cronroute tick jobs --at 2026-06-01", 1)
+    head, fetch, publish, deploy = sh("cronroute list jobs").stdout.splitlines()
+    assert head.startswith("TASK    SCHEDULE   WHEN                   AFTER  NEXT RUN   ")
+    assert fetch.startswith("fetch   0 9 * * *  At 09:00 (Asia/Tokyo)  -      ")
+    assert fetch.endswith(" 09:00 JST  succeeded, Mon 2026-06-01 09:00 JST")
+    assert publish.startswith("発行    -          After fetch            fetch  ")
+    assert deploy.split() == ["deploy", "-", "On", "github", "push", "-", "-", "-"]
+    fetch, publish, deploy = sh.json("cronroute list jobs")
+    assert fetch["next_run"].endswith("T09:00:00+09:00")
+    assert (fetch["last_run"]["result"], publish["after"], deploy["last_run"]) == (
+        7,
+        ["fetch"],
+        None,
+    )
+
+
+def test_history_and_its_filters(sh):
+    sh.app(APP)
+    sh("cronroute tick jobs --at 2026-06-01", 1)
+    sh("cronroute tick jobs --at 2026-06-02", 1)
+    sh("cronroute fire jobs deploy")
+
+    def found(options):
+        return [
+            (r["task"], r["scheduled_at"][5:10]) for r in sh.json(f"cronroute history {options}")
+        ]
+
+    assert found("jobs fetch") == [("fetch", "06-02"), ("fetch", "06-01")]
+    assert found("jobs -n 1 fetch") == [("fetch", "06-02")]
+    assert found("jobs --status FAILED --until 2026-06-02") == [("発行", "06-01")]
+    assert found("jobs fetch --since 2026-06-02") == [("fetch", "06-02")]
+    assert [task for task, _ in found("jobs --since '1h ago'")] == ["deploy"]
+    assert [task for task, _ in found("jobs --source manual")] == ["deploy"]
+    table = sh("cronroute history jobs").stdout
+    assert "deploy  manual fire  succeeded in" in table
+    assert "OSError: full" in table
+    assert "Did you mean 'fetch'?" in sh.refusal("cronroute history jobs fech")
+    assert "one of succeeded" in sh.refusal("cronroute history jobs --status bad")
+    assert "how long ago" in sh.refusal("cronroute history jobs --since yesterday")
+    sh.app("")
+    assert len(found("jobs fetch")) == 2  # a task that has been removed
+
+
+def test_an_empty_history_names_its_store(sh):
+    sh.app(APP)
+    assert ".cronroute.db" in sh.refusal("cronroute history jobs", 0)
+    assert sh.json("cronroute history jobs") == []
