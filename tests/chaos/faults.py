@@ -39,10 +39,6 @@ def all_replicas_down(fleet):
     fleet.wait_for_start("left.0")
     fleet.stop(SIGKILL, 0, 1, 2)
     time.sleep(TTL + 1)
-    _start_all(fleet)
-
-
-def _start_all(fleet):
     fleet.start(2)  # the one whose clock is behind
     fleet.wait_for_start("left.0")
     fleet.start(0, 1)
@@ -133,7 +129,7 @@ def run(stage, folder, *, graphs, rounds=1, faults=OF_PROCESSES, switch_off=None
         STAGES[stage](folder) as (targets, store_faults),
         Fleet(folder, targets, graphs, switch_off) as fleet,
     ):
-        _start_all(fleet)
+        fleet.start(0, 1, 2)
         fleet.wait_for_recovery()
         for fault in (store_faults + faults) * rounds:
             say(f"{time.time():.0f} {stage}: {getattr(fault, 'func', fault).__name__}")
