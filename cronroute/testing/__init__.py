@@ -1,7 +1,8 @@
-"""For users' tests: virtual time, hypothesis strategies and the store contract."""
+"""For users' tests: virtual time, sample events, hypothesis strategies and the store contract."""
 
 from typing import TYPE_CHECKING
 
+from cronroute.testing import samples
 from cronroute.testing.contract import StoreContract
 from cronroute.testing.simulation import simulate
 
@@ -17,4 +18,11 @@ else:
         return getattr(strategies, name)
 
 
-__all__ = ["StoreContract", "awkward_instants", "cron_expressions", "schedules", "simulate"]
+__all__ = [
+    "StoreContract",
+    "awkward_instants",
+    "cron_expressions",
+    "samples",
+    "schedules",
+    "simulate",
+]

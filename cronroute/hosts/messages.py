@@ -1,0 +1,91 @@
+"""What the serverless hosts share: their ticks' times, their events, and delivering a batch."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from cronroute.errors import CronrouteError, TickFailed
+from cronroute.routing.handler import CronHandler
+from cronroute.routing.report import Report, explain, one_line
+from cronroute.routing.triggers import Event
+
+log = logging.getLogger("cronroute")
+
+
+class NotHandled(CronrouteError):
+    """A message must come again: no task listens to it, or one failed or was busy."""
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class PlatformEvent(Event):
+    """An event that also has `raw`: the record or message as the platform gave it."""
+
+    raw: Any = field(repr=False)
+
+    def __init__(self, source: str, name: str, payload: Any, id: str | None, raw: Any) -> None:
+        Event.__init__(self, source, name, payload, id=id)
+        object.__setattr__(self, "raw", raw)
+
+
+@dataclass(eq=False)
+class Message:
+    """What a platform either forgets or delivers again, as a whole."""
+
+    events: Sequence[Event]
+    group: str | None = None  # no later message of its group runs unless it is handled
+    handled: bool = False
+    deferred: bool = False  # nothing failed, but a task was busy
+    error: Exception | None = None
+    reports: list[Report] = field(default_factory=list)
+
+
+def own_minute(at: datetime) -> datetime:
+    """These platforms fire during a minute: :59 is late for that one, not early for the next."""
+    return at.replace(second=0, microsecond=0)
+
+
+async def deliver(handler: CronHandler[Any], messages: Sequence[Message], env: Any) -> None:
+    """Run the messages, and note on each how it went.
+
+    One at a time: side by side they would contend for the store's rows, and for their own locks.
+    """
+    handler.validate()
+    stopped = set()
+    for message in messages:
+        if message.group not in stopped:
+            await _attempt(handler, message, env)
+        if message.group and not message.handled:
+            stopped.add(message.group)
+
+
+def raise_unless_handled(messages: Sequence[Message]) -> None:
+    if left := [message for message in messages if not message.handled]:
+        error = next(message.error for message in left if message.error)
+        if len(messages) == 1:
+            raise error
+        raise NotHandled(
+            f"{len(left)} of {len(messages)} messages must come again. The first: {explain(error)}"
+        ) from error
+
+
+async def _attempt(handler: CronHandler[Any], message: Message, env: Any) -> None:
+    for event in message.events:
+        try:
+            report = await handler(event, env)
+        except TickFailed as failure:  # each of its failures is in the log already
+            message.error = failure
+            return
+        if not report:
+            message.error = NotHandled(
+                f"No task listens to this event: add @handler.on({event.source!r}, {event.name!r})."
+            )
+            log.error("%s", message.error)
+            return
+        if report.deferred:
+            reasons = "; ".join(f"{r.task!r}: {r.reason}" for r in report.values() if r.reason)
+            message.deferred, message.error = True, NotHandled(one_line(f"Busy. {reasons}"))
+            return
+        message.reports.append(report)
+    message.handled = True
