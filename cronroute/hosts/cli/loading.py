@@ -77,12 +77,11 @@ def _import(target: str) -> tuple[ModuleType, str]:
         raise ValidationError(f"APP and --env name Python code, not a URL or a value. {_FORMS}")
     drive, rest = os.path.splitdrive(target.strip())
     place, _, attribute = rest.partition(":")
-    if (folder := os.getcwd()) not in sys.path:
-        sys.path.insert(0, folder)
     if place.endswith(".py") or "/" in place or os.sep in place:
         return _import_file(Path(drive + place).expanduser()), attribute
     if not all(place.split(".")):
         raise ValidationError(f"{target!r:.60} names no module. {_FORMS}")
+    sys.path.insert(0, folder := os.getcwd())
     with _blaming(f"Can't import {place}"):
         try:
             return importlib.import_module(place), attribute
@@ -100,6 +99,8 @@ def _import_file(given: Path) -> ModuleType:
     path = path.resolve()
     root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
     steps = [step for step in path.relative_to(root).with_suffix("").parts if step != "__init__"]
+    if path.is_relative_to(Path.cwd()):  # any other folder may hold a stranger's modules
+        sys.path.insert(0, os.getcwd())
     sys.path.insert(0, str(root))
     sys.path.append(str(path.parent))
     with _blaming(f"Can't import {given}"):

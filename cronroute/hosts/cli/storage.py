@@ -25,11 +25,11 @@ async def attach_store(app: App, args: Namespace, *, writes: bool) -> None:
         raise ValidationError(
             f"The handler has a store of its own, so {option} can't apply. Remove one of them."
         )
-    if args.namespace is not None and "://" not in (given or ""):
-        raise ValidationError(f"--namespace goes with a Redis URL in --store or ${STORE_VARIABLE}.")
     if given is not None:
         app.handler.store = _named(given.strip(), option, args.namespace)
-    elif app.handler.store is None:
+    if args.namespace is not None and "://" not in (given or ""):
+        raise ValidationError(f"--namespace goes with a Redis URL in --store or ${STORE_VARIABLE}.")
+    if given is None and app.handler.store is None:
         try:
             app.handler.store = await _default(app, writes)
         except StoreUnavailable as error:

@@ -18,7 +18,7 @@ handler = CronHandler()
 
 
 def environment(**extra):
-    unset = ("CRONROUTE_STORE", "PYTHONUNBUFFERED", "PYTHONPATH")
+    unset = ("CRONROUTE_STORE", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH")
     kept = {name: value for name, value in os.environ.items() if name not in unset}
     return {**kept, "PATH": f"{BIN}{os.pathsep}{kept['PATH']}", **extra}
 

@@ -38,6 +38,12 @@ def test_a_file_in_a_package_shares_its_handler_with_the_package(sh, app):
     assert [task["name"] for task in sh.json(f"cronroute list {app}")] == ["hello"]
 
 
+def test_a_file_takes_no_modules_from_an_unrelated_folder(sh):
+    sh.app("import colorsys" + HELLO, "app/jobs.py")
+    sh.write("elsewhere/colorsys.py", "raise OSError")
+    sh("cd elsewhere && cronroute check ../app/jobs.py")
+
+
 def test_a_file_that_is_imported_twice_is_refused(sh):
     sh.app("import shop.tasks", "shop/app.py")
     sh.write("shop/tasks.py", "from shop.app import handler" + HELLO)

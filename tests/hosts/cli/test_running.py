@@ -199,6 +199,17 @@ def test_a_second_signal_stops_at_once(sh, app):
     assert "Traceback" not in process.text()
 
 
+def test_signals_that_come_together_count_as_one(sh):
+    sh.app(ASYNC)
+    process = sh.start("cronroute run jobs")
+    sh.wait_for_file("began")
+    for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGINT, signal.SIGCONT):
+        process.send_signal(number)
+    process.wait_for("a second signal")
+    sh.write("go")
+    assert process.wait() == 0
+
+
 def test_a_signal_during_the_import_stops_run(sh):
     sh.app("pathlib.Path('began').touch(); time.sleep(600)")
     process = sh.start("cronroute run jobs")
