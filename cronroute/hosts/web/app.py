@@ -97,7 +97,7 @@ def _route(site: Site, path: str, methods: list[str], view: View, gate: Gate | N
         try:
             if gate:
                 gate(request)
-                _validate(site.handler)
+                site.validate()
             return _with_headers(await view(site, request))
         except HTTPException:
             raise
@@ -112,13 +112,6 @@ def _route(site: Site, path: str, methods: list[str], view: View, gate: Gate | N
     route = Route(path, endpoint, methods=methods)
     route.methods = set(methods)  # Starlette adds HEAD to GET, and a HEAD must run nothing
     return route
-
-
-def _validate(handler: CronHandler[Any]) -> None:
-    try:
-        handler.validate()
-    except ValidationError as error:  # no fault of the request's
-        raise HTTPException(500, str(error)) from None
 
 
 async def _refuse(site: Site, request: Request, error: Any) -> Response:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from functools import cache
 from hashlib import sha256
@@ -15,21 +15,23 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from cronroute.errors import StoreUnavailable
-from cronroute.hosts.overview import TaskView, overview
+from cronroute.hosts.overview import _view
 from cronroute.hosts.web import timeline
 from cronroute.hosts.web.access import CHALLENGE
 from cronroute.hosts.web.messages import form_pairs, read_body
 from cronroute.hosts.web.site import Site
+from cronroute.ledger.history import read_latest
+from cronroute.routing.node import Node
 from cronroute.routing.records import latest_of_each
 from cronroute.routing.report import Status
 from cronroute.runtime.world import world
 from cronroute.schedule.zones import zone_name
+from cronroute.stores.protocol import Store
 from cronroute.stores.source import resolve_store
 
 PAGE_SIZE = 50
 RECENT = 10
-QUARTER = 900
-STATES = {
+STATES: dict[str, str] = {
     Status.FAILED: "failing",
     Status.LOST: "failing",
     Status.MISSED: "failing",
@@ -43,64 +45,54 @@ async def status(site: Site, request: Request) -> Response:
     csrf = site.access.csrf_token(request)
     if csrf is None and not site.access.has_token(request):
         return _sign_in_form()
-    try:
-        context = await _gather(site, request, with_runs=site.handler.store is not None)
-    except StoreUnavailable as error:
-        context = await _gather(site, request, with_runs=False) | {"outage": str(error)}
-    return _render("status.html", csrf=csrf, redact=site.redact, **context)
-
-
-async def _gather(site: Site, request: Request, *, with_runs: bool) -> dict[str, Any]:
-    """One run of every task is read, and more only of the tasks on this page."""
-    handler, query = site.handler, request.query_params
-    views = await overview(handler, site.env, recent=int(with_runs))
+    handler = site.handler
+    site.validate()
     nodes = dict(handler._router.graph.nodes)
-    views = [view for view in views if view.name in nodes]
+    now = datetime.fromtimestamp(world().time(), handler.timezone)
+    outage = None
+    try:
+        store = None if handler.store is None else resolve_store(handler.store, site.env)
+        table = await _table(nodes, store, request.query_params, now)
+    except StoreUnavailable as error:
+        outage, table = str(error), await _table(nodes, None, request.query_params, now)
+    return _render(
+        "status.html",
+        csrf=csrf,
+        redact=site.redact,
+        outage=outage,
+        now=now,
+        zone=zone_name(handler.timezone),
+        total=len(nodes),
+        outlook=timeline.outlook(nodes.values(), now),
+        **table,
+    )
+
+
+async def _table(
+    nodes: dict[str, Node], store: Store | None, query: Mapping[str, str], now: datetime
+) -> dict[str, Any]:
+    """Of most tasks it reads one status. Only those on this page are described."""
+    latest = {} if store is None else await read_latest(store, list(nodes), 1)
+    states = {name: STATES.get(last[0].record.status) for name, last in latest.items() if last}
     search, show = query.get("q", "").strip(), query.get("show", "")
-    words = search.casefold().split()
-    found = [view for view in views if show in ("", _state(view)) and _matches(view, words)]
-    found.sort(key=lambda view: _state(view) != "failing")
+    found = [name for name in nodes if show in ("", states.get(name))]
+    for word in search.casefold().split():
+        found = [name for name in found if word in name.casefold()]
+    found.sort(key=lambda name: states.get(name) != "failing")
     pages = max(1, math.ceil(len(found) / PAGE_SIZE))
     asked = query.get("page", "")[:9]
     page = min(max(1, int(asked) if asked.isdecimal() else 1), pages)
-    rows = found[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]
-    if with_runs and handler.store is not None:
-        store = resolve_store(handler.store, site.env)
-        recent = await latest_of_each(store, [view.name for view in rows], RECENT)
-        rows = [view._replace(recent=recent[view.name]) for view in rows]
-
-    now = world().time()
-    local = datetime.fromtimestamp(now, handler.timezone)
-    next_hour = int(now) - local.minute * 60 - local.second + timeline.HOUR
-    coming = [(view.next_run.timestamp(), view.name) for view in views if view.next_run]
-    later = enumerate(timeline.tasks_by_hour(nodes.values(), next_hour))
+    names = found[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]
+    recent = {} if store is None else await latest_of_each(store, names, RECENT)
     return {
-        "now": local,
-        "zone": zone_name(handler.timezone),
-        "with_runs": with_runs,
-        "outage": None,
-        "total": len(views),
-        "states": Counter(map(_state, views)),
-        "soonest": min(coming, default=None),
-        "hours": [
-            (None, sum(at < next_hour for at, _ in coming)),
-            *(
-                (datetime.fromtimestamp(next_hour + n * 3600, local.tzinfo), due)
-                for n, due in later
-            ),
+        "with_runs": store is not None,
+        "states": Counter(states.values()),
+        "rows": [
+            (_view(nodes[name], now, recent.get(name, [])), timeline.quarters(nodes[name], now))
+            for name in names
         ],
-        "rows": [(v, timeline.due_slots(nodes[v.name], math.ceil(now), QUARTER)) for v in rows],
         "view": {"q": search, "show": show, "page": page, "pages": pages, "found": len(found)},
     }
-
-
-def _state(view: TaskView) -> str | None:
-    return STATES.get(view.recent[0].status) if view.recent else None
-
-
-def _matches(view: TaskView, words: list[str]) -> bool:
-    text = words and f"{view.name} {view.description} {view.timezone or ''}".casefold()
-    return all(word in text for word in words)
 
 
 async def sign_in(site: Site, request: Request) -> Response:
@@ -149,7 +141,7 @@ def _asset(name: str) -> bytes:
 
 def _span(seconds: float) -> str:
     """Such as "45 s", "12 min", "3 h 5 min" or "4 days"."""
-    span = timedelta(seconds=max(seconds, 0))
+    span = timedelta(seconds=max(seconds, 1))
     hours, minutes = divmod(int(span.total_seconds()) // 60, 60)
     if span.days > 1:
         return f"{span.days} days"

@@ -75,7 +75,15 @@ def _redact_record(record: logging.LogRecord) -> bool:
             trace = "".join(traceback.format_exception(*record.exc_info)).rstrip()
         if (clean := redact(trace)) != trace:
             record.exc_info, record.exc_text = None, clean
-        run = vars(record).get("run")
-        if isinstance(run, Run) and run.reason and (reason := redact(run.reason)) != run.reason:
-            record.run = replace(run, reason=reason, error=RecordedError(reason))
+        if isinstance(run := vars(record).get("run"), Run):
+            record.run = _redact_run(run, redact)
     return True
+
+
+def _redact_run(run: Run, redact: Redactor) -> Run:
+    if run.reason and (reason := redact(run.reason)) != run.reason:
+        return replace(run, reason=reason, error=RecordedError(reason))
+    with suppress(Exception):  # a result's repr may run any code
+        if redact(text := repr(run.result)) != text:
+            return replace(run, result=HIDDEN)
+    return run

@@ -5,7 +5,9 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any
 
-from cronroute.errors import TickFailed
+from starlette.exceptions import HTTPException
+
+from cronroute.errors import TickFailed, ValidationError
 from cronroute.hosts.web.access import Access
 from cronroute.hosts.web.secrets import Redactor
 from cronroute.routing.handler import CronHandler
@@ -20,6 +22,13 @@ class Site:
     redact: Redactor
     max_body: int
     _running: set[asyncio.Task[Report]] = field(default_factory=set)
+
+    def validate(self) -> None:
+        """Tasks that can't all run are no fault of the request's."""
+        try:
+            self.handler.validate()
+        except ValidationError as error:
+            raise HTTPException(500, str(error)) from None
 
     async def run(self, call: Awaitable[Report]) -> Report:
         """The report, failed or not. The work goes on even if its request is cancelled."""
