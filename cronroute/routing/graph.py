@@ -29,6 +29,7 @@ class Graph:
         self.nodes: dict[str, Node] = {}
         self.tasks: dict[str, Task] = {}
         self.buckets: dict[Schedule, Bucket] = {}
+        self.finer: dict[Bucket, None] = {}  # those that whole minutes can't serve
         self.listening: dict[str, dict[str, Node]] = {}  # by the event's source
         self.validated = False
         self._middleware = middleware
@@ -101,6 +102,8 @@ class Graph:
         if task.schedule is not None:
             node.bucket = self.buckets.setdefault(task.schedule, Bucket(task.schedule))
             node.bucket.nodes[name] = node
+            if task.schedule.seconds != (0,):
+                self.finer[node.bucket] = None
         for listener in task.listeners:
             self.listening.setdefault(listener.source, {})[name] = node
         if self.validated:
@@ -125,6 +128,7 @@ class Graph:
             del node.bucket.nodes[name]
             if not node.bucket.nodes:
                 del self.buckets[node.bucket.schedule]
+                self.finer.pop(node.bucket, None)
         if self.validated:
             for dependency in node.after:
                 del self.nodes[dependency].dependents[name]

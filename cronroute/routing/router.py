@@ -45,7 +45,6 @@ class Router:
         self.version = 0
         self.watchers: list[Callable[[str], None]] = []  # each is told the name of what changed
         self._index: Index | None = None
-        self._finer: dict[Bucket, None] = {}  # schedules that whole minutes can't serve
         self._plan = lru_cache(64)(self._make_plan)
 
     def add(self, name: str, task: Task, *, follows: bool, replace: bool = False) -> None:
@@ -78,22 +77,14 @@ class Router:
         if self._index and left is not joined:
             if left and not left.nodes:
                 self._index.remove(left)
-                self._finer.pop(left, None)
             if joined and len(joined.nodes) == 1:
-                self._file(self._index, joined)
+                self._index.add(joined)
         for watcher in self.watchers:
             watcher(name)
 
-    def _file(self, index: Index, bucket: Bucket) -> None:
-        index.add(bucket)
-        if bucket.schedule.seconds != (0,):
-            self._finer[bucket] = None
-
     def _due(self, instant: int) -> list[Bucket]:
         if self._index is None:
-            self._index = Index()
-            for bucket in self.graph.buckets.values():
-                self._file(self._index, bucket)
+            self._index = Index(self.graph.buckets.values())
         return self._index.due(instant)
 
     def _make_plan(self, *buckets: Bucket) -> tuple[list[Group], bool]:
@@ -126,12 +117,12 @@ class Router:
             return self._route_own(bucket, _instant_of(tick.schedule, at))
 
     def _route_minute(self, instant: int) -> Route:
-        groups, _ = self._plan(*self._due(instant))
-        for bucket in self._finer:
+        for bucket in self.graph.finer:
             raise ValidationError(
                 f"A tick without `cron` stands for a whole minute, but {next(iter(bucket.nodes))!r}"
                 f" runs at {str(bucket.schedule)!r}. Give the tick its `cron`, or use serve()."
             )
+        groups, _ = self._plan(*self._due(instant))
         return Route(instant, groups, {}, instant - 60)
 
     def _route_driven(self, driver: Schedule, at: float) -> Route:
