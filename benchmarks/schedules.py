@@ -1,0 +1,126 @@
+"""The schedule functions, beside croniter-rs, croniter, cronsim and cron-descriptor."""
+
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, tzinfo
+from functools import partial
+from itertools import islice, starmap
+from random import Random
+from zoneinfo import ZoneInfo
+
+import croniter
+import croniter_rs
+from cron_descriptor import ExpressionDescriptor
+from cronsim import CronSim
+
+from benchmarks.inputs import expressions, starts
+from benchmarks.measure import Contender, Row, race, ready
+from cronroute import cron, describe_cron, next_run, parse_cron
+
+CALLS = 2000
+RS, PY = croniter_rs.croniter, croniter.croniter
+Call = Callable[[str, datetime], object]
+
+
+def _hundred(iterator: croniter.croniter) -> list[datetime]:
+    return [iterator.get_next(datetime) for _ in range(100)]
+
+
+NEXT: dict[str, Call] = {
+    "": lambda e, t: next_run(e, t),
+    "croniter-rs": lambda e, t: RS(e, t).get_next(datetime),
+    "croniter": lambda e, t: PY(e, t).get_next(datetime),
+    "cronsim": lambda e, t: next(CronSim(e, t)),
+}
+PREVIOUS: dict[str, Call] = {
+    "": lambda e, t: parse_cron(e).previous(t),
+    "croniter-rs": lambda e, t: RS(e, t).get_prev(datetime),
+}
+MATCHES: dict[str, Call] = {
+    "": lambda e, t: parse_cron(e).matches(t),
+    "croniter-rs": lambda e, t: RS.match(e, t),
+    "croniter": lambda e, t: PY.match(e, t),
+    "cronsim": lambda e, t: next(CronSim(e, t)) == t,  # it has no match: one search stands in
+}
+HUNDRED: dict[str, Call] = {
+    "": lambda e, t: list(islice(parse_cron(e).iter(t), 100)),
+    "croniter-rs": lambda e, t: _hundred(RS(e, t)),
+    "croniter": lambda e, t: _hundred(PY(e, t)),
+    "cronsim": lambda e, t: list(islice(CronSim(e, t), 100)),
+}
+
+
+def _race(
+    work: str,
+    calls: dict[str, Call],
+    draw: Callable[[], list[tuple[str, datetime]]],
+    count: int,
+    target: float | None,
+) -> Row:
+    def contender(call: Call) -> Contender:
+        return lambda: partial(list, starmap(call, draw()))
+
+    ours, *peers = map(contender, calls.values())
+    named = dict(zip(list(calls)[1:], peers, strict=True))
+    return race(work, ours, named, per=count, target=target)
+
+
+def _in_zone(chance: Random, fresh: Iterator[str], zone: tzinfo) -> Iterator[Row]:
+    seen = list(islice(fresh, 500))
+    terms = list(islice(expressions(chance, calendar=True), 500))
+
+    def row(
+        work: str,
+        calls: dict[str, Call],
+        pool: list[str] | None,
+        target: float | None,
+        count: int = CALLS,
+    ) -> Row:
+        def draw() -> list[tuple[str, datetime]]:
+            texts = chance.choices(pool, k=count) if pool else islice(fresh, count)
+            times = starts(chance, zone, count)
+            if calls is MATCHES:  # whole minutes, or every answer would be a quick no
+                times = [time.replace(second=0) for time in times]
+            return list(zip(texts, times, strict=True))
+
+        return _race(f"{work}, {zone}", calls, draw, count, target)
+
+    yield row("`next_run`, seen before", NEXT, seen, 3)
+    yield row("`next_run`, never seen", NEXT, None, 1.5)
+    yield row("`matches`", MATCHES, seen, 5)
+    yield row("100 runs", HUNDRED, seen, 1, count=150)
+    yield row("`previous`", PREVIOUS, seen, None)
+    yield row("`next_run`, calendar terms", dict(islice(NEXT.items(), 2)), terms, None)
+
+
+def _python(code: str) -> Contender:
+    return ready(lambda: subprocess.run([sys.executable, "-c", code], check=True))
+
+
+def rows(chance: Random) -> Iterator[Row]:
+    fresh = expressions(chance)
+    for text, start in zip(islice(fresh, 300), starts(chance, UTC, 300), strict=True):
+        assert len({call(text, start) for call in NEXT.values()}) == 1, text  # the same work
+    for zone in (UTC, ZoneInfo("Europe/Berlin")):
+        yield from _in_zone(chance, fresh, zone)
+
+    describing: dict[str, Call] = {
+        "": lambda e, _: describe_cron(e),
+        "cron-descriptor": lambda e, _: str(ExpressionDescriptor(e, locale_code="en_US")),
+    }
+    now = datetime.now(UTC)
+    seen = [(text, now) for text in islice(fresh, 100)] * 5
+    yield _race("`describe_cron`, seen before", describing, lambda: seen, 500, 100)
+    yield _race(
+        "`describe_cron`, never seen",
+        describing,
+        lambda: [(e, now) for e in islice(fresh, 500)],
+        500,
+        None,
+    )
+    chains = ready(lambda: [cron().on().monday().at(n % 24, 30).build() for n in range(CALLS)])
+    yield race("a builder chain", chains, per=CALLS)
+    peer = {"croniter": _python("from croniter import croniter")}
+    ours = _python("from cronroute import next_run")
+    yield race("start Python and import `next_run`", ours, peer, target=1.5, rounds=20)
