@@ -193,7 +193,7 @@ def test_prometheus_scrapes_runs_by_status(sh):
 def test_celery_does_the_work_once_though_it_is_sent_twice(sh):
     tick = "cronroute tick celery_handoff.py --at 2026-06-0{}T03:00Z"
     with redis_server() as server:
-        worker = sh.start("celery -A celery_handoff worker --concurrency 1", REDIS_URL=server.url)
+        worker = sh.start("celery -A celery_handoff worker --pool solo", REDIS_URL=server.url)
         sh(tick.format(1), REDIS_URL=server.url)
         server.client.delete(*server.client.keys("cronroute:*"))  # so the instant runs again
         sh(tick.format(1), REDIS_URL=server.url)

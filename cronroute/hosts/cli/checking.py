@@ -73,15 +73,13 @@ def _lost_runs(router: Router, triggers: list[Schedule], now: int) -> Iterator[s
         ticks = (Tick(at=at, cron=each) for each in triggers if each.matches_timestamp(instant))
         return {job.node.name for t in ticks for group in router.route(t).groups for job in group}
 
-    @cache
-    def first_gap(schedule: Schedule) -> int | None:
-        return first_uncovered(schedule, triggers, now) if triggers else None
-
     coming = [int(run.timestamp()) for each in triggers for run in islice(each.iter(), SAMPLE)]
+    samples: dict[tuple[Schedule, ...], set[int]] = {}
     for node in router.timed():
-        instants = {*islice(node.instants(now + 1, FOREVER, forward=True), SAMPLE)}
-        others = (*coming, *map(first_gap, node.schedules))
-        instants.update(instant for instant in others if instant and node.is_due(instant))
+        if not (instants := samples.setdefault(node.schedules, set())):
+            gaps = [first_uncovered(each, triggers, now) for each in node.schedules if triggers]
+            instants.update(islice(node.instants(now + 1, FOREVER, forward=True), SAMPLE))
+            instants.update(at for at in (*coming, *gaps) if at and node.is_due(at))
         lost = [instant for instant in instants if node.name not in run_at(instant)]
         when = " and ".join(map(str, node.schedules))
         if lost and len(lost) == len(instants):
