@@ -36,8 +36,11 @@ PATH="$PATH:$PWD/.tools/bin"
 updated=
 for program in "$@"; do
     has "$program" && continue
-    package=$program
-    [ "$program" = ps ] && package=procps
+    case $program in
+        ps) package=procps ;;
+        systemd-analyze) package=systemd ;;
+        *) package=$program ;;
+    esac
     echo "Installing $package..."
     from_system "$package" >/dev/null 2>&1
     has "$program" || from_conda_forge "$package" >/dev/null 2>&1

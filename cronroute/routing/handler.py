@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from contextlib import asynccontextmanager
 from copy import copy
 from datetime import datetime, tzinfo
 from types import MappingProxyType
@@ -23,6 +24,7 @@ from cronroute.routing.task import Function, Listener, Task, TaskOptions, name_o
 from cronroute.routing.triggers import Event, Tick
 from cronroute.runtime.arguments import Duration, seconds
 from cronroute.runtime.modules import import_tree
+from cronroute.runtime.tasks import cancel_and_wait
 from cronroute.schedule.zones import resolve_zone
 from cronroute.stores.source import StoreSource, check_source, resolve_store
 
@@ -194,9 +196,26 @@ class CronHandler(Generic[Env]):
 
     async def serve(self, env: Env | None = None, *, grace: Duration = 30) -> None:
         """Keep the clock and run the tasks until cancelled; then give running ones `grace`."""
+        await self._serving(env, grace)
+
+    @asynccontextmanager
+    async def serving(self, env: Env | None = None, *, grace: Duration = 30) -> AsyncIterator[None]:
+        """`serve()` in the background, for as long as the block lasts."""
+        server = asyncio.create_task(self._serving(env, grace))
+        try:
+            await asyncio.sleep(0)  # it has begun to keep time before the block does anything
+            yield
+        finally:
+            try:
+                await cancel_and_wait([server])
+            finally:
+                server.cancel()  # if the wait was itself cancelled, the grace ends too
+
+    def _serving(self, env: Env | None, grace: Duration) -> Coroutine[Any, Any, None]:
         from cronroute.hosts.runner import Runner
 
-        await Runner(self._pipeline, self._store_for("serve()"), env).run(seconds(grace, "grace"))
+        self.validate()
+        return Runner(self._pipeline, self._store_for("serve()"), env).run(seconds(grace, "grace"))
 
     async def history(
         self,

@@ -11,6 +11,8 @@ from cronroute.routing.task import Task
 from cronroute.runtime.threads import Threads
 from cronroute.runtime.world import HAS_THREADS, world
 
+MOMENT = 0.05  # for a thread that heeds ctx.cancelled to end, so that its key is free at once
+
 threads = Threads()
 
 
@@ -33,8 +35,10 @@ async def invoke(ctx: Context[Any]) -> Any:
         return await result if inspect.isawaitable(result) else result
     except asyncio.CancelledError:
         ctx.cancelled.set()
-        if ctx._thread:
-            ctx._thread.cancel()  # in case no thread has taken it yet
+        if (thread := ctx._busy_thread()) and not thread.cancel():
+            ending = world().join(thread)
+            await asyncio.wait([ending], timeout=MOMENT)
+            ending.cancel()
         if ctx._lock_lost:
             raise lost(ctx.task) from None
         raise

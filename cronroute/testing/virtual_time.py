@@ -81,13 +81,7 @@ class VirtualWorld(World):
         return find() if self._stand_in is None else self._stand_in  # type: ignore[return-value]
 
     def join(self, job: "Future[T]") -> "asyncio.Future[T]":
-        joined = asyncio.wrap_future(job)
-        ended = self._loop.busy_until(self._loop.create_future())
-        # A thread that was told to stop gets a moment of real time to do so.
-        patience = threading.Timer(0.05, lambda: self._soon(ended.cancel))
-        job.add_done_callback(lambda _: self._soon(ended.cancel))
-        joined.add_done_callback(lambda _: patience.start() if joined.cancelled() else None)
-        return joined
+        return self._loop.busy_until(asyncio.wrap_future(job))
 
     def wait(self, flag: threading.Event, timeout: float | None) -> bool:
         """The thread counts as idle, so time jumps until the flag is set or the timeout is up."""

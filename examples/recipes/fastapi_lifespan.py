@@ -1,4 +1,3 @@
-import asyncio
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
@@ -16,11 +15,8 @@ async def refresh_prices():
 
 @asynccontextmanager
 async def lifespan(app):
-    handler.validate()  # a broken handler stops the start-up
-    async with asyncio.TaskGroup() as group:  # leaving it waits for the running tasks
-        serving = group.create_task(handler.serve(grace=30))
+    async with handler.serving():  # leaving it waits for the running tasks
         yield
-        serving.cancel()
 
 
 app = FastAPI(lifespan=lifespan)

@@ -201,3 +201,14 @@ async def test_on_the_real_clock_it_is_never_early():
     async with serving(CronHandler({"a": Task(note, "* * * * * *")}, store=MemoryStore())):
         assert await asyncio.to_thread(done.wait, 60)
     assert min(lateness) >= 0
+
+
+@virtual
+async def test_serving_checks_at_once_and_drains_at_the_end_of_its_block():
+    handler = CronHandler({"a": Task(sleeper(20), MINUTELY)})
+    with pytest.raises(ValidationError, match="needs a store"):
+        await handler.serving().__aenter__()
+    handler.store = MemoryStore()
+    async with handler.serving():
+        await asyncio.sleep(61)
+    assert (await past(handler), elapsed()) == ([(1, OK)], 80)

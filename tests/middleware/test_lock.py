@@ -288,3 +288,10 @@ def test_three_processes_run_a_graph_once_and_in_order(tmp_path, redis_url, name
         *roots, join = lines[3 * minute : 3 * minute + 3]
         assert sorted(roots) == [f"{minute} left", f"{minute} right"]
         assert join == f"{minute} join left right"
+
+
+@virtual
+async def test_a_thread_that_heeds_its_flag_frees_its_key_before_the_call_ends():
+    store = MemoryStore()
+    await run_one(lambda ctx: ctx.cancelled.wait(), with_lock(store), with_timeout(5))
+    assert await is_free(store, "task")
