@@ -20,6 +20,11 @@ class D1Store(SQLStore):
                 " Write store=lambda env: D1Store(env.DB)."
             )
         self.keep = count(keep, "keep")
+        if type(binding).__module__.startswith("workers."):
+            from workers import python_to_rpc  # type: ignore[import-not-found]
+
+            # The SDK's wrapper doubles a tick's CPU time, of which the free plan has 10 ms.
+            binding = python_to_rpc(binding)
         self._binding = binding
 
     def __repr__(self) -> str:
@@ -30,7 +35,7 @@ class D1Store(SQLStore):
         if type(self._binding).__module__ == "pyodide.ffi":
             from pyodide.ffi import to_js  # type: ignore[import-not-found]
 
-            # A raw binding, which the Workers SDK hasn't wrapped, converts nothing itself.
+            # A JavaScript binding converts nothing itself.
             results = (await self._binding.batch(to_js(prepared))).to_py()
         else:
             results = await self._binding.batch(prepared)

@@ -26,6 +26,6 @@ def test_under_pyodide(call, name):
 
 
 def test_the_bundle_is_small(python_modules):
-    sizes = measure.compressed_sizes(python_modules)
+    sizes = measure.sizes_of(python_modules)
     assert sizes.keys() == {"cronroute", "tzdata"}
-    assert sum(sizes.values()) < 500_000
+    assert sum(compressed for _, compressed in sizes.values()) < 500_000

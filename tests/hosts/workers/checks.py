@@ -302,10 +302,14 @@ async def check_what_a_tick_and_a_batch_use_of_the_free_plan():
         return used.get("kv_writes") or (used["d1_queries"], used["d1_rows_written"])
 
     # The figures in docs/cloudflare.md.
-    work = (1, 0), (20, 0), (0, 3)
-    found = {store: [await uses(store, *each) for each in work] for store in (d1, workers_kv)}
-    assert found == {d1: [(3, 7), (3, 102), (9, 18)], workers_kv: [5, 81, 15]}, found
-    assert (await uses(d1, 0, 10))[0] == 30
+    found = [await uses(workers_kv, *each) for each in ((1, 0), (20, 0), (0, 2))]
+    assert found == [5, 81, 10], found
+
+    def full(env):  # each new record then deletes the oldest
+        return D1Store(env.DB, keep=1)
+
+    found = [await uses(full, *each) for each in ((1, 0), (20, 0), (0, 10))]
+    assert found == [(4, 10), (4, 162), (40, 120)], found
 
 
 async def check_bodies_and_delays_cross_the_boundary():

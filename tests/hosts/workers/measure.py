@@ -8,21 +8,22 @@ from tempfile import TemporaryDirectory
 from tests.hosts.workers import session
 
 
-def compressed_sizes(python_modules):
-    """The gzipped bytes of each vendored package, apart from the SDK that every Worker has."""
+def sizes_of(python_modules):
+    """Each vendored package's bytes, plain and gzipped, apart from the SDK of every Worker."""
     names = (info.name.partition("-")[0] for info in python_modules.glob("*.dist-info"))
     sizes = {}
     for name in sorted(set(names) - {"workers_runtime_sdk"}):
         files = sorted(path for path in python_modules.glob(f"{name}*/**/*") if path.is_file())
-        sizes[name] = len(gzip.compress(b"".join(path.read_bytes() for path in files)))
+        content = b"".join(path.read_bytes() for path in files)
+        sizes[name] = len(content), len(gzip.compress(content))
     return sizes
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as folder:
         modules = session.vendor(Path(folder))
-        for name, size in compressed_sizes(modules).items():
-            print(f"{name}: {size / 1024:.0f} KiB, compressed")
+        for name, (plain, compressed) in sizes_of(modules).items():
+            print(f"{name}: {plain // 1024} KiB, or {compressed // 1024} KiB compressed")
         starts = []
         for _ in range(5):
             with session.pyodide(modules) as call:
