@@ -54,6 +54,10 @@ class EmitLoop(CronrouteError):
     """A chain of emitted events went past the depth limit."""
 
 
+class NotHandled(CronrouteError):
+    """A message must come again: no task listens to it, or one failed or was busy."""
+
+
 class RecordedError(CronrouteError):
     """A failure read back from a store, which keeps an error's text and not the error."""
 

@@ -1,6 +1,5 @@
 """CRON_TOKEN=... uvicorn examples.web:app"""
 
-import asyncio
 import os
 from contextlib import asynccontextmanager
 
@@ -18,10 +17,8 @@ async def heartbeat():
 
 @asynccontextmanager
 async def keep_the_clock(app):
-    serving = asyncio.create_task(handler.serve())
-    yield
-    serving.cancel()
-    await asyncio.wait([serving])
+    async with handler.serving():
+        yield
 
 
 app = create_app(handler, token=os.environ["CRON_TOKEN"], lifespan=keep_the_clock)

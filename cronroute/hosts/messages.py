@@ -6,16 +6,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from cronroute.errors import CronrouteError, TickFailed
+from cronroute.errors import NotHandled, TickFailed
 from cronroute.routing.handler import CronHandler
 from cronroute.routing.report import Report, explain, one_line
 from cronroute.routing.triggers import Event
 
 log = logging.getLogger("cronroute")
-
-
-class NotHandled(CronrouteError):
-    """A message must come again: no task listens to it, or one failed or was busy."""
 
 
 @dataclass(frozen=True, slots=True, init=False)

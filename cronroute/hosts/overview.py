@@ -37,7 +37,7 @@ async def overview(handler: CronHandler[Any], env: Any = None, recent: int = 1) 
         store = resolve_store(handler.store, env)
         runs = await records.latest_of_each(store, [node.name for node in nodes], recent)
     now = datetime.fromtimestamp(world().time(), UTC)
-    return [_view(node, now, runs.get(node.name, [])) for node in nodes]
+    return [view_of(node, now, runs.get(node.name, [])) for node in nodes]
 
 
 def upcoming(
@@ -54,7 +54,7 @@ def _upcoming(node: Node, start: datetime, end: datetime) -> Iterator[datetime]:
         yield datetime.fromtimestamp(instant, node.schedules[0].timezone)
 
 
-def _view(node: Node, now: datetime, recent: list[Run]) -> TaskView:
+def view_of(node: Node, now: datetime, recent: list[Run]) -> TaskView:
     schedule = node.task.schedule
     events = tuple(f"{each.source} {each.name}" for each in node.task.listeners)
     expression = zone = None

@@ -55,7 +55,7 @@ class Claim(Holder):
         if record is not None and self.session.owns(record.split(" ", 2)[1]):
             owner = NOBODY if status is Status.MISSED else self.session.id
             change.put[self.key] = f"{status} {owner} {details}"
-        self.release(change, dict(zip(keys, leases, strict=True)), self.rows.lease)
+        self.release(change, dict(zip(keys, leases, strict=True)))
 
 
 def settle(change: Change, rows: Iterable[tuple[str, str | None]]) -> Steps[dict[str, Record]]:

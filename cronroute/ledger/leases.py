@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, field
 
 from cronroute.errors import LockHeld, LockLost
-from cronroute.ledger.rows import lease_key, session_key, unescape
+from cronroute.ledger.rows import escape, lease_key, session_key, unescape
 from cronroute.ledger.session import Session
 from cronroute.ledger.transactions import Steps
 from cronroute.runtime.world import world
@@ -50,12 +50,12 @@ class Holder:
         self.leases[key] = Lease(name, token)
         change.put[key] = f"{token} {self.session.id} {self.label}"
 
-    def release(self, change: Change, rows: dict[str, str | None], lasting: str = "") -> None:
-        """Free those of `rows` that are still ours. Only the row `lasting` never expires."""
+    def release(self, change: Change, rows: dict[str, str | None]) -> None:
+        """Free those of `rows` that are still ours."""
         for key, row in rows.items():
             if self.holds(row):
                 change.put[key] = str(_parse(row)[0])
-                if key != lasting:
+                if key != lease_key(self.label):  # tasks are few, but other keys may not be
                     change.ttl[key] = FREE_ROW_TTL
 
     def releasing(self, change: Change) -> Steps[None]:
@@ -67,7 +67,7 @@ class Holder:
 
     async def acquire(self, name: str, wait: float) -> Lease:
         """The lease on `name`, waiting up to `wait` seconds for it, or LockHeld."""
-        key = lease_key(name)
+        key = lease_key(escape(name))
         if lease := self.leases.get(key):
             return lease
         session = self.session

@@ -42,8 +42,8 @@ def digest(*parts: object) -> str:
     return sha256(to_json(parts).encode()).hexdigest()[:32]
 
 
-def lease_key(name: str) -> str:
-    return f"key:{escape(name)}/lease"
+def lease_key(escaped: str) -> str:
+    return f"key:{escaped}/lease"
 
 
 def session_key(owner: str) -> str:
@@ -80,7 +80,7 @@ class TaskRows(NamedTuple):
             text,
             TASKS + text,
             f"key:{text}/head",
-            lease_key(name),
+            lease_key(text),
             f"runs:{text}/",
             f"key:{text}/events",
             f"events:{text}/",

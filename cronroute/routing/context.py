@@ -118,8 +118,7 @@ class Context(Generic[Env]):
 
         Sync tasks call it too, with no `await`.
         """
-        event = Event(source, name, payload, id=id)
-        self._dispatch.follow_ups.emit(event, seconds(delay, "delay"))
+        self._dispatch.follow_ups.emit(self, source, name, payload, id, seconds(delay, "delay"))
         return _Done()
 
     def wait_until(self, work: Awaitable[Any]) -> None:

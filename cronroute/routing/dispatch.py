@@ -70,21 +70,21 @@ class Dispatch:
             if name not in self._runs:
                 self._runs[name] = self.new_run(name, *verdict)
         try:
+            self._verdicts = {**verdicts, **await self.guard.claim(groups)}
+            for job in jobs:
+                if not job.after:
+                    self._tasks.append(self.loop.create_task(self._run(job)))
+            if jobs:
+                await self._ended
+            await self.follow_ups.finish(self._report)
+        except BaseException:
+            await self._abandon(jobs)
+            raise
+        finally:
             try:
-                self._verdicts = {**verdicts, **await self.guard.claim(groups)}
-                for job in jobs:
-                    if not job.after:
-                        self._tasks.append(self.loop.create_task(self._run(job)))
-                if jobs:
-                    await self._ended
-            except BaseException:
-                await self._abandon(jobs)
-                raise
+                await self.follow_ups.close()
             finally:
                 await self.guard.close()
-            await self.follow_ups.finish(self._report)
-        finally:
-            await self.follow_ups.close()
         self._report.deferred |= self.guard.deferred
         return self._report
 

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,7 @@ class Guard:
         self._sessions: dict[tuple[int, float], Session] = {}
         self._running: dict[str, tuple[Context[Any], asyncio.Task[Any] | None]] = {}
         self._unanswered: set[str] = set()
+        self._held_back: list[tuple[Job, Run]] = []
         trigger = dispatch.trigger
         self._is_outside_event = isinstance(trigger, Event) and trigger.source != MANUAL
 
@@ -259,13 +261,21 @@ class Guard:
         claims = self.claims.get(run.task)
         if not claims:
             return []
+        started_more = run.task in self._dispatch.follow_ups.starters
+        if started_more and self._is_outside_event and run.status is Status.SUCCEEDED:
+            # Once its success is on record, no redelivery would start that work again.
+            self._held_back.append((job, run))
+            return [claim.session.submit(claim.releasing, persist=True) for claim in claims]
+        return self._record(job, run, thread)
+
+    def _record(self, job: Job, run: Run, thread: Future[Any] | None) -> list[asyncio.Future[None]]:
         status = Status.LOST if isinstance(run.error, LockLost) else run.status
         if run.task in self._unanswered:  # if the claim did land, give it back
             status = Status.MISSED
         longest = HANDOVER_LIMIT * bool(job.dependents) if self._is_outside_event else RESULT_LIMIT
         details = f"{self._details}{outcome_details(run, longest)}}}"
         recorded = []
-        for claim in claims:
+        for claim in self.claims[run.task]:
             step = partial(claim.finishing, status, details, thread is None)
             recorded.append(claim.session.submit(step, persist=True))
             if thread:
@@ -274,6 +284,12 @@ class Guard:
         return recorded
 
     async def close(self) -> None:
+        for job, run in self._held_back:
+            if self._dispatch.follow_ups.starters[run.task]:
+                run = replace(
+                    run, status=Status.FAILED, reason="work that it started didn't succeed"
+                )
+            self._record(job, run, None)
         sessions = list(self._sessions.values())
         if len(sessions) == 1:
             await sessions[0].close()

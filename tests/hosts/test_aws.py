@@ -8,6 +8,7 @@ import pytest
 from cronroute import (
     CronHandler,
     InvalidCron,
+    NotHandled,
     Task,
     TaskTimeout,
     TickFailed,
@@ -18,7 +19,6 @@ from cronroute import (
     with_lock,
 )
 from cronroute.hosts.aws import lambda_handler
-from cronroute.hosts.messages import NotHandled
 from cronroute.stores import MemoryStore
 from cronroute.testing import samples
 

@@ -5,9 +5,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from cronroute import CronHandler, Task, TickFailed, UnroutedTick, parse_cron
+from cronroute import CronHandler, NotHandled, Task, TickFailed, UnroutedTick, parse_cron
 from cronroute.hosts.cloudflare import email, queue, scheduled, tail
-from cronroute.hosts.messages import NotHandled
 from cronroute.stores import D1Store, MemoryStore
 from cronroute.testing import samples
 

@@ -9,7 +9,9 @@ from cronroute import (
     LockHeld,
     TickFailed,
     ValidationError,
+    acquire_lock,
     with_lock,
+    with_retry,
 )
 from cronroute.stores import MemoryStore
 from tests.support import (
@@ -243,3 +245,57 @@ def test_bad_events_and_listeners_are_refused():
     ):
         with pytest.raises(ValidationError):
             bad()
+
+
+@pytest.mark.parametrize("payload", [lambda n: {"n": n}, lambda n: {n}], ids=["json", "other"])
+@virtual
+async def test_a_redelivery_repeats_the_emitted_work_that_failed(payload):
+    handler = CronHandler(store=MemoryStore())
+    seen = []
+
+    @handler.on("s")
+    async def parent(ctx):
+        for n in (1, 1, 2):
+            await ctx.emit("inner", str(n), payload(n))
+
+    @handler.on("inner")
+    async def child(ctx):
+        seen.append(ctx.trigger.name)
+        assert seen != ["1", "1", "2"]
+
+    outcomes = [(await report_of(handler(Event("s", "x", id="1")))).ok for _ in range(3)]
+    assert outcomes == [False, True, True]
+    assert seen[3:] == (["2"] if isinstance(payload(1), dict) else ["1", "1", "2"])
+    assert [run.status for run in await handler.history("parent")] == ["succeeded"]
+
+
+@pytest.mark.parametrize("how", ["cancelled", "key held"])
+@virtual
+async def test_emitted_work_that_never_ran_is_not_lost(how):
+    store = MemoryStore()
+    handler = CronHandler(store=store)
+    handler.on("s", task="parent")(lambda ctx: ctx.emit("inner", "x", delay=10))
+    handler.on("inner", task="child", middleware=[with_lock(store, key="k")])(noop)
+    async with acquire_lock(store, "k"):
+        call = asyncio.create_task(handler(Event("s", "x", id="1")))
+        await asyncio.sleep(5)
+        if how == "cancelled":
+            await cancel(call)
+        else:
+            assert (await call).deferred
+    again = await handler(Event("s", "x", id="1"))
+    assert [run.status for run in again.all_runs()] == ["succeeded"] * 2
+
+
+@virtual
+async def test_a_retry_emits_only_what_is_new():
+    handler = CronHandler(middleware=[with_retry()])
+    handler.on("inner", task="child")(lambda ctx: ctx.trigger.payload)
+
+    @handler.task(HOURLY)
+    async def parent(ctx):
+        for payload in ("same", "same", ctx.attempt):
+            await ctx.emit("inner", "x", payload)
+        assert ctx.attempt == 2
+
+    assert [run.result for run in (await handler(tick())).all_runs()[1:]] == ["same", "same", 1, 2]

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from cronroute.errors import StoreUnavailable
-from cronroute.hosts.overview import _view
+from cronroute.hosts.overview import view_of
 from cronroute.hosts.web import timeline
 from cronroute.hosts.web.access import CHALLENGE
 from cronroute.hosts.web.messages import form_pairs, read_body
@@ -88,7 +88,7 @@ async def _table(
         "with_runs": store is not None,
         "states": Counter(states.values()),
         "rows": [
-            (_view(nodes[name], now, recent.get(name, [])), timeline.quarters(nodes[name], now))
+            (view_of(nodes[name], now, recent.get(name, [])), timeline.quarters(nodes[name], now))
             for name in names
         ],
         "view": {"q": search, "show": show, "page": page, "pages": pages, "found": len(found)},
