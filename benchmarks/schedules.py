@@ -7,6 +7,7 @@ from datetime import UTC, datetime, tzinfo
 from functools import partial
 from itertools import islice, starmap
 from random import Random
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import croniter
@@ -14,13 +15,13 @@ import croniter_rs
 from cron_descriptor import ExpressionDescriptor
 from cronsim import CronSim
 
-from benchmarks.inputs import expressions, starts
+from benchmarks.inputs import RANGES, expressions, starts
 from benchmarks.measure import Contender, Row, race, ready
 from cronroute import cron, describe_cron, next_run, parse_cron
 
 CALLS = 2000
 RS, PY = croniter_rs.croniter, croniter.croniter
-Call = Callable[[str, datetime], object]
+Call = Callable[[str, datetime], Any]
 
 
 def _hundred(iterator: croniter.croniter) -> list[datetime]:
@@ -46,6 +47,7 @@ MATCHES: dict[str, Call] = {
 HUNDRED: dict[str, Call] = {
     "": lambda e, t: list(islice(parse_cron(e).iter(t), 100)),
     "croniter-rs": lambda e, t: _hundred(RS(e, t)),
+    "its `get_next_n`": lambda e, t: RS(e, t).get_next_n(100),
     "croniter": lambda e, t: _hundred(PY(e, t)),
     "cronsim": lambda e, t: list(islice(CronSim(e, t), 100)),
 }
@@ -69,6 +71,7 @@ def _race(
 def _in_zone(chance: Random, fresh: Iterator[str], zone: tzinfo) -> Iterator[Row]:
     seen = list(islice(fresh, 500))
     terms = list(islice(expressions(chance, calendar=True), 500))
+    yearly = [" ".join(str(chance.randint(*r)) for r in RANGES[:4]) + " *" for _ in range(500)]
 
     def row(
         work: str,
@@ -91,7 +94,9 @@ def _in_zone(chance: Random, fresh: Iterator[str], zone: tzinfo) -> Iterator[Row
     yield row("`matches`", MATCHES, seen, 5)
     yield row("100 runs", HUNDRED, seen, 1, count=150)
     yield row("`previous`", PREVIOUS, seen, None)
-    yield row("`next_run`, calendar terms", dict(islice(NEXT.items(), 2)), terms, None)
+    for kind, pool in (("calendar terms", terms), ("yearly", yearly)):
+        yield row(f"`next_run`, {kind}", dict(islice(NEXT.items(), 2)), pool, None)
+        yield row(f"100 runs, {kind}", dict(islice(HUNDRED.items(), 2)), pool, None, count=150)
 
 
 def _python(code: str) -> Contender:
@@ -101,7 +106,8 @@ def _python(code: str) -> Contender:
 def rows(chance: Random) -> Iterator[Row]:
     fresh = expressions(chance)
     for text, start in zip(islice(fresh, 300), starts(chance, UTC, 300), strict=True):
-        assert len({call(text, start) for call in NEXT.values()}) == 1, text  # the same work
+        # They all do the same work, though croniter-rs drops the zone.
+        assert len({call(text, start).replace(tzinfo=None) for call in NEXT.values()}) == 1, text
     for zone in (UTC, ZoneInfo("Europe/Berlin")):
         yield from _in_zone(chance, fresh, zone)
 
