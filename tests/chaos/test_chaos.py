@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos.checker import overlaps, violations
+from tests.chaos.checker import Evidence, overlaps, violations
 from tests.chaos.faults import run
 from tests.servers import wait_until
 
@@ -23,7 +23,11 @@ def test_a_fleet_keeps_its_promises_through_sentinel_failovers(tmp_path):
 @pytest.mark.parametrize(("part", "violation"), [("claim", "duplicate"), ("lease", "overlap")])
 def test_the_checker_fails_a_fleet_with_a_part_switched_off(tmp_path, part, violation):
     def let_it_run(fleet):
-        wait_until(lambda: len({each.instant for each in fleet.attempts()}) > 6, "seven instants")
+        # The late replica repeats an instant only when it also wins the race for the lease.
+        def so_far():
+            return violations(Evidence(2, list(fleet.attempts()), history=[], freezes=[]))
+
+        wait_until(lambda: violation in so_far(), f"the first {violation}")
 
     evidence = run("sqlite", tmp_path, graphs=2, faults=[let_it_run], switch_off=part)
     assert violation in violations(evidence)
