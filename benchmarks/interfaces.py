@@ -1,5 +1,6 @@
-"""The command line's start, and the HTTP routes called in process."""
+"""The command line's start, and the HTTP routes on a real uvicorn."""
 
+import hmac
 import subprocess
 import sys
 import tempfile
@@ -9,14 +10,14 @@ from random import Random
 
 import httpx
 
-from benchmarks.inputs import expressions
 from benchmarks.measure import Row, race, ready
 from benchmarks.ticks import noop, run
-from cronroute import CronHandler, Task, Tick
-from cronroute.hosts.web import create_app
+from cronroute.hosts.web import Webhook, create_app, verifiers
 from cronroute.stores import SQLiteStore
+from tests.hosts.web.support import BEARER, TOKEN, crowd, serving
 
-TOKEN = "a-token-for-the-benchmark"
+SIGNED = {"X-Signature": hmac.digest(b"key", b"", "sha256").hex()}
+ROUTES = ("GET /", "GET /tasks", "GET /runs", "POST /tasks/noop/fire", "POST /webhooks/hook")
 APP = "import cronroute\nhandler = cronroute.CronHandler({'a': cronroute.Task(int, '* * * * *')})"
 
 
@@ -30,26 +31,20 @@ def _commands(folder: str) -> Iterator[Row]:
         yield race(f"`cronroute {' '.join(arguments)}`", start)
 
 
-def _routes(chance: Random, folder: str, size: int) -> Iterator[Row]:
-    tasks = {
-        f"task{n}": Task(noop, e) for n, e in zip(range(size), expressions(chance), strict=False)
-    }
-    handler = CronHandler(tasks, store=SQLiteStore(f"{folder}/{size}.db"))
-    run(handler(Tick()))
-    for name in tasks:
+def _routes(folder: str, size: int) -> Iterator[Row]:
+    handler = crowd(size, SQLiteStore(f"{folder}/{size}.db"))
+    handler.on("hook")(noop)
+    for name in handler.tasks:
         run(handler.fire(name))
-    client = httpx.AsyncClient(
-        transport=httpx.ASGITransport(create_app(handler, token=TOKEN)),
-        base_url="http://localhost",
-        headers={"Authorization": f"Bearer {TOKEN}"},
-    )
-    for route in ("GET /", "GET /tasks", "GET /runs", "POST /tasks/task0/fire"):
-        call = ready(lambda r=route: run(client.request(*r.split())).raise_for_status())
-        yield race(f"`{route}`, {size:,} tasks", call)
+    app = create_app(handler, token=TOKEN, webhooks=[Webhook("hook", verifiers.hmac("key"))])
+    with serving(app) as url, httpx.Client(base_url=url, headers=BEARER | SIGNED) as client:
+        for route in ROUTES:
+            call = ready(lambda r=route: client.request(*r.split()).raise_for_status())
+            yield race(f"`{route}`, {size:,} tasks", call)
 
 
-def rows(chance: Random) -> Iterator[Row]:
+def rows(_: Random) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         yield from _commands(folder)
         for size in (500, 5000):
-            yield from _routes(chance, folder, size)
+            yield from _routes(folder, size)
