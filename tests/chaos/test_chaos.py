@@ -1,5 +1,7 @@
 """The short chaos run."""
 
+from signal import SIGTERM
+
 import pytest
 
 from tests.chaos.checker import Evidence, overlaps, violations
@@ -22,12 +24,13 @@ def test_a_fleet_keeps_its_promises_through_sentinel_failovers(tmp_path):
 
 @pytest.mark.parametrize(("part", "violation"), [("claim", "duplicate"), ("lease", "overlap")])
 def test_the_checker_fails_a_fleet_with_a_part_switched_off(tmp_path, part, violation):
-    def let_it_run(fleet):
-        # The late replica repeats an instant only when it also wins the race for the lease.
+    def leave_the_late_one(fleet):
         def so_far():
             return violations(Evidence(2, list(fleet.attempts()), history=[], freezes=[]))
 
+        fleet.stop(SIGTERM, 0, 1)  # so that their leases don't hold the late replica back
         wait_until(lambda: violation in so_far(), f"the first {violation}")
+        fleet.start(0, 1)
 
-    evidence = run("sqlite", tmp_path, graphs=2, faults=[let_it_run], switch_off=part)
+    evidence = run("sqlite", tmp_path, graphs=2, faults=[leave_the_late_one], switch_off=part)
     assert violation in violations(evidence)
