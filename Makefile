@@ -13,13 +13,13 @@ demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
 
 test: lint programs $(WORKERS)/node_modules
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --quiet
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: $(VENV)/.installed-dev
 	@sh tests/get-programs.sh redis-server
