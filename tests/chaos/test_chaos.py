@@ -28,6 +28,7 @@ def test_the_checker_fails_a_fleet_with_a_part_switched_off(tmp_path, part, viol
         def so_far():
             return violations(Evidence(2, list(fleet.attempts()), history=[], freezes=[]))
 
+        wait_until(lambda: fleet.wait_for_start("left.0") != 2, "an early replica to run")
         fleet.stop(SIGTERM, 0, 1)  # so that their leases don't hold the late replica back
         wait_until(lambda: violation in so_far(), f"the first {violation}")
         fleet.start(0, 1)
