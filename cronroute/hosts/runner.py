@@ -10,7 +10,6 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
-from cronroute.routing.catch_up import CatchUp
 from cronroute.routing.node import Bucket
 from cronroute.routing.pipeline import Pipeline
 from cronroute.routing.plan import Group
@@ -73,10 +72,11 @@ class Runner:
         self._store = store
         self._env = env
         self._on_report = on_report
-        self._catch_up = CatchUp(self._router)
+        self._catch_up = self._pipeline.catch_up
         self._agenda = Agenda()
         self._loop = asyncio.get_running_loop()
         self._alarm = asyncio.Event()
+        self._catch_up.on_behind = self._alarm.set
         self._running: set[asyncio.Task[None]] = set()
         self._looking: asyncio.Task[None] | None = None
 
@@ -163,12 +163,9 @@ class Runner:
         self, on_time: dict[int, list[Group]], overdue: dict[int, list[Group]]
     ) -> None:
         try:
-            work = self._pipeline.instants(Tick(), on_time, overdue, self._env, self._catch_up)
-            self._on_report(await work)
+            self._on_report(await self._pipeline.instants(Tick(), on_time, overdue, self._env))
         except Exception:
             log.exception("a tick broke off")
-        if self._catch_up.behind:
-            self._alarm.set()
 
     async def _drain(self, grace: float) -> None:
         looking = [self._looking] if self._looking else []

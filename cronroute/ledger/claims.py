@@ -9,25 +9,31 @@ from cronroute.ledger.rows import NOBODY, Head, Record, Status, TaskRows, sessio
 from cronroute.ledger.transactions import Steps
 from cronroute.stores.protocol import Change
 
+NEVER_RAN = (Status.SKIPPED, Status.MISSED)
+
 
 class Terms(NamedTuple):
     """What all the claims of one tick or event share."""
 
     instant: int
+    name: str  # of its new records
     claimed: str  # the details of a record that waits for its turn
     started: str
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Claim(Holder):
-    """The steps that claim a group fill in `won`, `earlier` and, for an event, `key`."""
+    """The steps that claim a group fill in the fields from `won` on and, for an event, `key`."""
 
     rows: TaskRows
     key: str  # the record's
-    starts_at_once: bool
-    lease_at_once: bool  # take the task's own lease with the claim, which saves two round trips
+    starts_at_once: bool  # its claim does the work of `starting`, which saves two round trips
+    needs_own_lease: bool
+    leases_at_start: bool
+    other_keys: list[str]  # those of its locks
     won: bool = False
-    earlier: Record | None = None  # what stood in the way, if anything did
+    earlier: Record | None = None  # the record that stood in its way, or that it replaces
+    busy: bool = False  # it lost only because the task is running, or one of the keys is held
     repeats: int | None = None  # the instant, if an earlier run of it was lost or cancelled
 
     def record(self, terms: Terms) -> str:
@@ -35,7 +41,7 @@ class Claim(Holder):
             f"running {self.session.id} {terms.started if self.starts_at_once else terms.claimed}"
         )
 
-    def starting(self, details: str, take_lease: bool, change: Change) -> Steps[None]:
+    def starting(self, details: str, change: Change) -> Steps[None]:
         """Mark the task as started, unless the claim has lapsed or been overtaken."""
         session, rows = self.session, self.rows
         alive, record, lease = yield [session.key, self.key, rows.lease]
@@ -43,7 +49,7 @@ class Claim(Holder):
         self.won = bool(alive) and (record is None or session.owns(Record.read(record).owner))
         if self.won and self.repeats is not None:
             self.won = Head.read((yield [rows.head])[0]).claimed <= self.repeats
-        if self.won and take_lease:
+        if self.won and self.leases_at_start:
             yield from self.take(change, rows.name, rows.lease, lease)
         if self.won and record is not None:
             change.put[self.key] = f"running {session.id} {details}"
@@ -55,6 +61,8 @@ class Claim(Holder):
         if record is not None and self.session.owns(record.split(" ", 2)[1]):
             owner = NOBODY if status is Status.MISSED else self.session.id
             change.put[self.key] = f"{status} {owner} {details}"
+            if self.repeats is not None and self.earlier and status in NEVER_RAN:
+                change.put[self.key] = str(self.earlier)
         self.release(change, dict(zip(keys, leases, strict=True)))
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from cronroute.ledger.claims import Claim, Terms, settle
-from cronroute.ledger.rows import Record, Status, TaskRows, whole
+from cronroute.ledger.rows import Status, TaskRows, whole
 from cronroute.ledger.transactions import Steps
 from cronroute.stores.protocol import Change
 
 
 def claiming_event(
-    event: str, name: str, terms: Terms, claims: Sequence[Claim], change: Change
+    event: str, terms: Terms, claims: Sequence[Claim], change: Change
 ) -> Steps[None]:
-    """Claim what is left of a group for the event with this digest. New records get `name`."""
-    session = claims[0].session
+    """Claim what is left of a group for the event with this digest."""
+    session, name = claims[0].session, terms.name
     found = yield [key for c in claims for key in (c.rows.event_ids + event, c.rows.event_count)]
     names = found[::2]
     for claim, earlier_name in zip(claims, names, strict=True):
@@ -27,7 +27,7 @@ def claiming_event(
     running = next((r for r in standing.values() if r.status == Status.RUNNING), None)
     for claim, earlier_name, kept in zip(claims, names, found[1::2], strict=True):
         claim.earlier = standing.get(claim.key, running)
-        claim.won = claim.earlier is None
+        claim.won, claim.busy = claim.earlier is None, running is not None
         if claim.won:
             change.put[claim.key] = claim.record(terms)
             if not earlier_name:
@@ -39,8 +39,10 @@ def _count(change: Change, rows: TaskRows, kept: int, keep: int) -> Steps[None]:
     if kept == 1:
         change.put[rows.listing] = "1"
     if kept > keep:
-        for key, row in (yield whole(rows.events, kept - keep, descending=False)):
-            change.expect[key], change.put[key] = row, None
-            change.put[rows.event_ids + Record.read(row).details["digest"]] = None
-            kept -= 1
+        oldest = dict((yield whole(rows.events, kept - keep, descending=False)))
+        change.expect.update(oldest)
+        for key, record in (yield from settle(change, oldest.items())).items():
+            if record.status != Status.RUNNING:  # or its redelivery would run beside it
+                change.put[key] = change.put[rows.event_ids + record.details["digest"]] = None
+                kept -= 1
     change.put[rows.event_count] = str(kept)

@@ -43,7 +43,7 @@ async def read_history(
     }
     found: list[Entry] = []
     page = 1 + 2 * limit // max(len(folders), 1)
-    while folders:
+    while folders and limit:
         scans = [Scan(f + since, f + end, page, True) for f, (_, end) in folders.items()]
         pages = await _read(view, [task for task, _ in folders.values()], scans)
         for folder, entries in zip(list(folders), pages, strict=True):

@@ -6,7 +6,21 @@ from itertools import islice
 from typing import NamedTuple
 
 from cronroute.ledger.claims import Claim, Terms, settle
-from cronroute.ledger.rows import NOBODY, Head, Record, Status, TaskRows, slot, to_json, whole
+from cronroute.ledger.leases import owner_of
+from cronroute.ledger.rows import (
+    NEVER,
+    NOBODY,
+    Head,
+    Record,
+    Status,
+    TaskRows,
+    escape,
+    lease_key,
+    session_key,
+    slot,
+    to_json,
+    whole,
+)
 from cronroute.ledger.transactions import Steps
 from cronroute.stores.protocol import Change
 
@@ -29,6 +43,7 @@ class Timing(NamedTuple):
     digest: str
     instants: Callable[[int, int], Iterator[int]]  # from the first to the last, latest first
     served_since: int | None = None  # the store may have been down ever since
+    resumed_at: int = NEVER  # it was removed, and added again then
 
 
 def claiming(
@@ -58,13 +73,21 @@ def claiming(
         for claim, head in zip(claims, heads, strict=True)
     ]
     won = (repeat or not taken) and not any(too_old)
+    busy = any(record.status == Status.RUNNING for record in taken)
+    if won and len(records) == len(claims) and not session.owns(records[claims[0].key].owner):
+        # A second chance isn't spent on a run that would be skipped.
+        busy = yield from _any_key_held(claims)
+        won = not busy
     for index, claim in enumerate(claims):
         head, record = heads[index], records.get(claim.key)
-        claim.won = won
-        claim.repeats = instant if repeat else None
+        claim.won, claim.busy = won, busy
+        if record and not session.owns(record.owner):
+            claim.earlier = record
+        if repeat:
+            claim.repeats = instant
         claim.leases.clear()
         if won:
-            if claim.lease_at_once:
+            if claim.starts_at_once and claim.leases_at_start:
                 lease_row = rows[3 * index + 2]
                 yield from claim.take(change, claim.rows.name, claim.rows.lease, lease_row)
             change.put[claim.key] = claim.record(terms)
@@ -85,11 +108,18 @@ def claiming(
         change.put[claim.rows.head] = str(head)
 
 
+def _any_key_held(claims: Sequence[Claim]) -> Steps[bool]:
+    keys = [claim.rows.lease for claim in claims if claim.needs_own_lease or not claim.other_keys]
+    keys += [lease_key(escape(key)) for claim in claims for key in claim.other_keys]
+    owners = filter(None, map(owner_of, (yield keys)))
+    return any((yield [session_key(owner) for owner in owners]))
+
+
 def _may_repeat(taken: list[Record], heads: list[Head], instant: int, since: float | None) -> bool:
     return (
         since is not None
         and any(record.status in INTERRUPTED for record in taken)
-        and all(record.status != Status.RUNNING for record in taken)
+        and all(record.status not in (Status.RUNNING, Status.FAILED) for record in taken)
         and all(head.claimed <= instant for head in heads)
         and all(record.details.get("claimed", since) >= since for record in taken)
     )
@@ -111,6 +141,7 @@ def _account(
             change.put[rows.listing] = "1"
         head.schedule = timing.digest
         head.seen = max(head.seen, until if timing.served_since is None else timing.served_since)
+    head.seen = max(head.seen, timing.resumed_at)
     if missed_until is not None and head.seen < missed_until:
         for instant in islice(timing.instants(head.seen + 1, missed_until), most):
             change.put[rows.runs + slot(instant)] = MISSED
@@ -150,6 +181,7 @@ class Survey:
     until: int
     keep: int
     missed: int = 0
+    found_lost: bool = False
     latest: int | None = None
     status: str | None = None  # of the latest instant, unless it has no record or was overtaken
 
@@ -160,12 +192,13 @@ class Survey:
         key = rows.runs + slot(self.latest or 0)
         head_row, row = yield [rows.head, key]
         head = Head.read(head_row)
-        known = head.schedule == self.timing.digest
+        known, seen = head.schedule == self.timing.digest, head.seen
         self.missed = _account(change, rows, head, self.timing, self.until, self.until, self.keep)
         if head.kept > self.keep:
             yield from _trim(change, rows, head, self.keep)
-        if self.missed or not known:
+        if self.missed or not known or self.timing.resumed_at > seen:
             change.put[rows.head] = str(head)
         if (known or self.missed) and self.latest is not None and head.claimed <= self.latest:
             records = yield from settle(change, [(key, change.put.get(key, row))])
             self.status = records[key].status if records else None
+        self.found_lost = self.status == Status.LOST and key in change.put

@@ -99,6 +99,10 @@ def lost(name: str) -> LockLost:
     return LockLost(f"The lease for {name!r} couldn't be renewed in time: another may hold it now.")
 
 
+def owner_of(row: str | None) -> str:
+    return _parse(row)[1]
+
+
 def _parse(row: str | None) -> tuple[int, str, str]:
     """A row is "token session label", or the token alone once the key is free."""
     if row is None:

@@ -45,7 +45,7 @@ class Session(Transactions):
         self.caller = caller
         self.id = f"{caller}-{round(ttl * 1000)}"
         self.key = session_key(self.id)
-        self._has_written = False
+        self._is_open = False
         self.on_lost: Callable[[Session], None] | None = None  # called from any thread
         self._ttl = ttl
         self._world = world()
@@ -61,7 +61,7 @@ class Session(Transactions):
 
     @property
     def alive(self) -> bool:
-        return self._world.monotonic() < self._sure_until
+        return self._is_open and self._world.monotonic() < self._sure_until
 
     def owns(self, owner: str) -> bool:
         # By caller, not by session: two store objects may well be the same store.
@@ -109,7 +109,7 @@ class Session(Transactions):
 
     def _fail(self, batch: list[_Queued], error: Exception) -> None:
         lasting = [step for queued in batch if queued.persist for step in queued.steps]
-        if lasting and self._has_written:
+        if lasting and self._heartbeat:
             log.warning("%d outcomes aren't recorded yet; trying on: %s", len(lasting), error)
             self.enter()
             if backlog := self._spawn(self._persist(lasting)):
@@ -159,7 +159,9 @@ class Session(Transactions):
         self.on_lost = None
         self._heartbeat.cancel()
         self._sure_until = 0
-        if self.store.any_loop:  # other stores meter their writes, and the row expires anyway
+        if (
+            self._is_open and self.store.any_loop
+        ):  # other stores meter their writes, and the row expires anyway
             closing = [Change({}, {self.key: None}, {})]
             with suppress(StoreUnavailable):
                 await in_turn(self.store, lambda: ask(self.store, self.store.write(closing)))
@@ -175,13 +177,15 @@ class Session(Transactions):
         return Change(expect, {self.key: "1"}, {self.key: self._ttl})
 
     async def _write(self, changes: list[Change]) -> list[bool]:
-        if self._heartbeat is not None:
+        if self._is_open:
             return await super()._write(changes)
-        self._has_written = True
-        sent = self._world.monotonic()
-        _, *made = await super()._write([self._beat({}), *changes])
-        self._sure_until = sent + self._ttl * SURE_SHARE
+        # The heartbeat starts first, as a task may block this loop before it sees the reply.
+        if self._heartbeat:
+            self._heartbeat.cancel()
+        self._sure_until = self._world.monotonic() + self._ttl * SURE_SHARE
         self._heartbeat = self._spawn(self._keep_alive())
+        _, *made = await super()._write([self._beat({}), *changes])
+        self._is_open = True
         return made
 
     async def _keep_alive(self) -> None:
@@ -195,9 +199,11 @@ class Session(Transactions):
             limit = min(CALL_LIMIT, self._ttl / 3, self._sure_until - sent)
             with suppress(StoreUnavailable):
                 renewal = self.store.write([self._beat({self.key: "1"})])
-                if not all(await ask(self.store, renewal, limit)):
+                was_open = self._is_open
+                if all(await ask(self.store, renewal, limit)):
+                    self._sure_until = sent + self._ttl * SURE_SHARE
+                elif was_open:
                     break
-                self._sure_until = sent + self._ttl * SURE_SHARE
         self._sure_until = 0
-        if on_lost := self.on_lost:
+        if self._is_open and (on_lost := self.on_lost):
             on_lost(self)

@@ -23,4 +23,5 @@ class Jitter(Policy):
 
     async def __call__(self, ctx: "Context[Any]", call_next: CallNext) -> Any:
         await asyncio.sleep(random.uniform(0, self.max_delay))
+        await ctx._dispatch.guard.hold_own_key(ctx)  # a sleep mustn't hold up other instants
         return await call_next(ctx)

@@ -80,9 +80,9 @@ async def acquire_lock(
         if not interrupt.expired():
             raise
     finally:
-        inside = False
+        inside, kept = False, session.alive
         if holder.leases:
             session.submit(holder.releasing, persist=True)
         await session.close()
-    if interrupt.expired():
+    if not kept:
         raise lost(key)

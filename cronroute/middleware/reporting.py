@@ -1,5 +1,6 @@
 """Hands a task's error to a reporter."""
 
+import asyncio
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,8 +33,9 @@ class Reporting:
     async def __call__(self, ctx: "Context[Any]", call_next: CallNext) -> Any:
         try:
             return await call_next(ctx)
-        except (Exception, SystemExit) as error:
-            await self.report(error, ctx)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if not (isinstance(error, asyncio.CancelledError) and ctx._is_stopping()):
+                await self.report(error, ctx)
             raise
 
     async def report(self, error: BaseException, ctx: "Context[Any]") -> None:

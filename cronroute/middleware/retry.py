@@ -4,19 +4,21 @@ import asyncio
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from cronroute.errors import LockLost, ValidationError
 from cronroute.middleware.stack import CallNext, Middleware, Policy, is_async
 from cronroute.runtime.arguments import Duration, count, seconds
-from cronroute.runtime.tasks import is_cancelling
 
 if TYPE_CHECKING:
     from cronroute.routing.context import Context
 
-RetryOn = type[BaseException] | Iterable[type[BaseException]] | Callable[[Exception], object]
+RetryOn = (
+    type[BaseException] | UnionType | Iterable[type[BaseException]] | Callable[[Exception], object]
+)
 
-DEFAULT_MAX_DELAY = 60
+DEFAULT_MAX_DELAY = 60.0
 
 _GROWTH: dict[str, Callable[[int], float]] = {
     "exponential": lambda retry: 2.0 ** min(retry - 1, 64),
@@ -42,7 +44,7 @@ def with_retry(
         raise ValidationError(f"backoff is one of {', '.join(_GROWTH)}, not {backoff!r:.60}.")
     first = seconds(delay, "delay")
     longest = seconds(max_delay, "max_delay")
-    if max_delay == DEFAULT_MAX_DELAY:  # it caps growth, and mustn't cut short a delay="5m"
+    if max_delay is DEFAULT_MAX_DELAY:  # it caps growth, and mustn't cut short a delay="5m"
         longest = max(first, longest)
     retries = count(max_retries, "max_retries", least=0)
     return Retry(retries, first, _GROWTH[backoff], longest, jitter, _predicate(on))
@@ -51,6 +53,7 @@ def with_retry(
 def _predicate(on: Any) -> Callable[[Exception], object]:
     if callable(on) and not isinstance(on, type) and not is_async(on):
         return on  # type: ignore[no-any-return]
+    on = get_args(on) or on  # OSError | KeyError
     kinds = tuple(on) if isinstance(on, tuple | list | set | frozenset) else (on,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise ValidationError(
@@ -90,4 +93,4 @@ class Retry(Policy):
 
 def _is_final(ctx: "Context[Any]", error: Exception) -> bool:
     # A task may have turned its cancellation into another error.
-    return is_cancelling() or isinstance(error, LockLost) or not ctx._retryable
+    return ctx._is_stopping() or isinstance(error, LockLost) or not ctx._retryable

@@ -25,15 +25,30 @@ class Timeout(Policy):
     limit: float
 
     async def __call__(self, ctx: "Context[Any]", call_next: CallNext) -> Any:
+        task: Any = asyncio.current_task()
+        expired = False
+
+        def expire() -> None:
+            nonlocal expired
+            expired = True
+            ctx._expired_timeouts += 1
+            task.cancel()
+
         cause = None
-        deadline = asyncio.timeout(self.limit)
+        timer = asyncio.get_running_loop().call_later(self.limit, expire)
         try:
-            async with deadline:
-                result = await call_next(ctx)
-        except Exception as error:
-            if not deadline.expired():
+            result = await call_next(ctx)
+        except (Exception, asyncio.CancelledError) as error:
+            if not expired:
                 raise
-            cause = error.__cause__ or error  # its traceback shows where the task was stuck
-        if deadline.expired():  # also when the task swallowed its cancellation
-            raise TaskTimeout(f"{ctx.task!r} didn't end within {self.limit:g} s.") from cause
-        return result
+            cause = error  # its traceback shows where the task was stuck
+        finally:
+            timer.cancel()
+            if expired:
+                task.uncancel()
+                ctx._expired_timeouts -= 1
+        if not expired:  # if it has, a task that swallowed its cancellation still failed
+            return result
+        if cause and ctx._is_stopping():
+            raise cause
+        raise TaskTimeout(f"{ctx.task!r} didn't end within {self.limit:g} s.") from cause

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 from cronroute.errors import StoreUnavailable
+from cronroute.ledger.claims import Claim
 from cronroute.ledger.instants import INTERRUPTED, Survey
 from cronroute.ledger.transactions import Transactions
 from cronroute.routing.node import Node
 from cronroute.routing.plan import Group, groups_of
-from cronroute.routing.report import Report, Status
+from cronroute.routing.report import Run, Status
 from cronroute.routing.router import Router
 from cronroute.stores.source import StoreSource, resolve_store
 
@@ -24,22 +25,26 @@ class CatchUp:
     def __init__(self, router: Router) -> None:
         self.behind: set[str] = set()
         self.served_since: dict[str, int] = {}
+        self.on_behind: Callable[[], object] = lambda: None
         self._router = router
         self._store_is_down = False
         self._unanswered: set[str] = set()  # their claims may have landed, to be given back
 
-    def take_note(self, groups: Sequence[Group], report: Report | None) -> None:
-        """Look again later at what may need another go. There is no report after a cancellation."""
-        for group in groups:
-            for job in group:
-                name = job.node.name
-                run = None if report is None else report[name]
-                if run and run.status is Status.SUCCEEDED:
-                    continue
-                if run and isinstance(run.error, StoreUnavailable):
-                    self._unanswered.add(name)
-                if run is None or job.node.task.idempotent or name in self._unanswered:
-                    self.behind.add(name)
+    def take_note(self, node: Node, run: Run, refusal: Claim | None, late: bool) -> None:
+        """After a run that didn't succeed here: look again if it may need another go."""
+        if isinstance(run.error, StoreUnavailable):
+            self._unanswered.add(node.name)
+        elif refusal and refusal.busy:
+            if (
+                not node.task.idempotent
+                and refusal.earlier
+                and refusal.earlier.status != Status.MISSED
+            ):
+                return
+        elif not node.task.idempotent or (refusal and late):
+            return
+        self.behind.add(node.name)
+        self.on_behind()
 
     async def overdue(
         self, source: StoreSource, env: Any, now: int, leave_out: Collection[str] = ()
@@ -66,16 +71,19 @@ class CatchUp:
             return {}
         self._store_is_down = False
         due: dict[int, dict[str, Node]] = {}
+        unfit: set[tuple[int, str]] = set()
         with self._router.lock:
             for node, survey in zip(nodes, surveys, strict=True):
                 if survey.missed:
                     log.warning("%r missed %d of its instants", node.name, survey.missed)
+                if survey.found_lost:
+                    log.error("%r lost its latest run: its process died or froze", node.name)
                 if self._may_yet_change(node, survey, now):
                     self.behind.add(node.name)
                 else:
                     self._unanswered.discard(node.name)
                 if survey.latest is not None and self._router.graph.nodes.get(node.name) is node:
-                    self._consider(node, survey, now, due.setdefault(survey.latest, {}))
+                    self._consider(node, survey, now, due.setdefault(survey.latest, {}), unfit)
         return {instant: groups_of(members) for instant, members in due.items() if members}
 
     def _may_yet_change(self, node: Node, survey: Survey, now: int) -> bool:
@@ -97,28 +105,34 @@ class CatchUp:
         await Transactions(store).run(surveys)
         return surveys
 
-    def _consider(self, node: Node, survey: Survey, now: int, due: dict[str, Node]) -> None:
-        instant = survey.latest or 0
-        interrupted = survey.status in INTERRUPTED
-        if node.name in due or not (interrupted or survey.status == Status.MISSED):
-            return
-        # A missed task needs its dependencies' results. An interrupted group runs again whole.
-        needed = list(self._reach(node, instant, due, both_ways=interrupted))
-        if all(
-            now - instant <= other.catch_up > 0 and (other.task.idempotent or not interrupted)
-            for other in needed
-        ):
-            due.update((other.name, other) for other in needed)
+    def _consider(
+        self,
+        start: Node,
+        survey: Survey,
+        now: int,
+        due: dict[str, Node],
+        unfit: set[tuple[int, str]],
+    ) -> None:
+        """Add a task to `due` with all that it needs, if they may all run.
 
-    def _reach(
-        self, start: Node, instant: int, known: Collection[str], *, both_ways: bool
-    ) -> Iterable[Node]:
-        reached = {start.name: start}
+        A missed task needs its dependencies' results. An interrupted group runs again whole.
+        """
+        instant, interrupted = survey.latest or 0, survey.status in INTERRUPTED
+        if start.name in due or not (interrupted or survey.status == Status.MISSED):
+            return
+        needed_by: dict[str, str | None] = {start.name: None}
         queue = [start]
         for node in queue:
-            for name in (*node.after, *(node.dependents if both_ways else ())):
+            fits = now - instant <= node.catch_up > 0 and (node.task.idempotent or not interrupted)
+            if not fits or (instant, node.name) in unfit:
+                name: str | None = node.name
+                while name is not None:  # so that no later walk comes this way
+                    unfit.add((instant, name))
+                    name = needed_by[name]
+                return
+            for name in (*node.after, *(node.dependents if interrupted else ())):
                 other = self._router.graph.nodes[name]
-                if name not in reached and name not in known and other.is_due(instant):
-                    reached[name] = other
+                if name not in needed_by and name not in due and other.is_due(instant):
+                    needed_by[name] = node.name
                     queue.append(other)
-        return queue
+        due.update((node.name, node) for node in queue)

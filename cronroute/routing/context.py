@@ -65,6 +65,7 @@ class Context(Generic[Env]):
 
     _retryable = True
     _lock_lost = False
+    _expired_timeouts = 0  # of those around the code that is running
     _thread: Future[Any] | None = None
 
     def __init__(self, dispatch: Dispatch, job: Job) -> None:
@@ -93,6 +94,8 @@ class Context(Generic[Env]):
     def cancelled(self) -> Flag:
         """Set when this attempt has timed out, been cancelled or lost its lease."""
         flag: Flag = vars(self).setdefault("_flag", Flag())  # atomic: a thread may ask first
+        if self._is_stopping() and not flag.is_set():
+            flag.set()
         return flag
 
     @property
@@ -124,6 +127,10 @@ class Context(Generic[Env]):
     def wait_until(self, work: Awaitable[Any]) -> None:
         """Run `work` in the background. The call waits for it, and fails if it does."""
         self._dispatch.follow_ups.wait_until(self.task, work)
+
+    def _is_stopping(self) -> bool:
+        # Not Task.cancelling(): before Python 3.13, a TaskGroup that fails leaves it raised.
+        return self._lock_lost or self._expired_timeouts > 0 or self._dispatch.abandoned
 
     def _busy_thread(self) -> Future[Any] | None:
         return self._thread if self._thread and not self._thread.done() else None

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
 from datetime import UTC, datetime
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from cronroute.errors import LockHeld, RecordedError
+from cronroute.errors import LockHeld, RecordedError, ValidationError
 from cronroute.ledger.leases import lost
 from cronroute.ledger.session import new_id
 from cronroute.routing.context import Context
@@ -16,12 +19,13 @@ from cronroute.routing.follow_ups import FollowUps
 from cronroute.routing.guard import Guard
 from cronroute.routing.plan import Group, Job
 from cronroute.routing.report import Report, Run, Status, explain, one_line, outcome
-from cronroute.routing.triggers import Event, Tick
+from cronroute.routing.triggers import MANUAL, Event, Tick
 from cronroute.routing.verdict import Settled, Verdict
-from cronroute.runtime.tasks import cancel_and_wait, is_cancelling
+from cronroute.runtime.tasks import cancel_and_wait
 from cronroute.runtime.world import world
 
 if TYPE_CHECKING:
+    from cronroute.routing.catch_up import CatchUp
     from cronroute.routing.pipeline import Pipeline
 
 log = logging.getLogger("cronroute")
@@ -39,8 +43,10 @@ class Dispatch:
         *,
         trace_id: str | None = None,
         chain: tuple[str, ...] = (),
-        served_since: Mapping[str, int] | None = None,
+        catch_up: CatchUp | None = None,
+        late: bool = False,
     ) -> None:
+        """With `catch_up`, missed instants are recorded. If `late`, this is one of them."""
         self.pipeline = pipeline
         self.trigger = trigger
         self.at = at
@@ -50,16 +56,25 @@ class Dispatch:
         self.chain = chain  # the events whose tasks emitted this one
         self.results: dict[str, Any] = {}  # of the tasks that have succeeded
         self.loop = asyncio.get_running_loop()
-        self.guard = Guard(self, served_since)
+        self.catch_up = catch_up
+        self.is_outside_event = isinstance(trigger, Event) and trigger.source != MANUAL
+        self.guard = Guard(self)
+        self._late = late
+        self._context = copy_context()  # so that no task inherits what its dependency has set
         self._world = world()
         self._runs: dict[str, Any] = {}
-        self._report = Report(self._runs)
+        self.report = Report(self._runs)
         self._verdicts: dict[str, Verdict] = {}
         self._waiting: dict[str, int] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._ended = self.loop.create_future()
         self._unended = 0
         self.follow_ups = FollowUps(self)
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether the call was cancelled before its tasks had ended."""
+        return self._ended.cancelled()
 
     async def run(self, groups: Sequence[Group], verdicts: Mapping[str, Verdict] = {}) -> Report:
         """`verdicts` settle tasks without running them. Those not in `groups` aren't recorded."""
@@ -76,27 +91,32 @@ class Dispatch:
                     self._tasks.append(self.loop.create_task(self._run(job)))
             if jobs:
                 await self._ended
-            await self.follow_ups.finish(self._report)
+            await self.follow_ups.finish(self.report)
         except BaseException:
-            await self._abandon(jobs)
+            self._ended.cancel()
+            await asyncio.shield(self._abandon(jobs))  # a second cancellation frees nothing early
             raise
-        finally:
-            try:
-                await self.follow_ups.close()
-            finally:
-                await self.guard.close()
-        self._report.deferred |= self.guard.deferred
-        return self._report
+        await self._close()
+        if self._late:  # what another replica got to first is nothing to report
+            for name in self.guard.claimer.refused:
+                del self._runs[name]
+        return self.report
 
     async def _abandon(self, jobs: list[Job]) -> None:
-        self._ended.cancel()
         try:
             await cancel_and_wait(self._tasks)
         finally:
             for job in jobs:
                 if self._runs[job.node.name] is None:
                     run = self.new_run(job.node.name, Status.CANCELLED, "cancelled before it began")
-                    self.guard.finish(job, run, None)
+                    self._conclude(job, run, None)
+            await self._close()
+
+    async def _close(self) -> None:
+        try:
+            await self.follow_ups.close()
+        finally:
+            await self.guard.close()
 
     def new_run(
         self,
@@ -124,14 +144,21 @@ class Dispatch:
                 if run.error is not None and not run.attempts:
                     await self._report_unstarted(ctx, run.error)
             finally:
-                _log(run)
-                recorded = (
-                    self.guard.finish(job, run, ctx._busy_thread()) if self.guard.claims else ()
-                )
+                recorded = self._conclude(job, run, ctx._busy_thread())
             for record in recorded:  # its keys are then free for the tasks that follow
                 await record
         finally:
-            self._end(job, run)
+            self._end(job)
+
+    def _conclude(
+        self, job: Job, run: Run, thread: Future[Any] | None
+    ) -> Sequence[Awaitable[None]]:
+        refusal = self.guard.claimer.refused.get(run.task)
+        if not (self._late and refusal):
+            _log(run)
+        if self.catch_up and run.status is not SUCCEEDED:
+            self.catch_up.take_note(job.node, run, refusal, self._late)
+        return self.guard.finish(job, run, thread) if self.guard.claims else ()
 
     def _blocked(self, job: Job) -> Verdict | None:
         for name in job.after:
@@ -157,12 +184,15 @@ class Dispatch:
                     slot.release()
             if ctx._lock_lost:
                 raise lost(ctx.task)
+            if type(run.result) is CoroutineType:
+                run.result.close()
+                raise ValidationError("It or its middleware returned a coroutine: add an `await`.")
             self.results[ctx.task] = run.result
         except Settled as settled:
             run.status, run.reason, run.error = settled.verdict
             run.started_at, run.duration, run.attempts = None, None, 0
         except asyncio.CancelledError as error:
-            if self._ended.cancelled() or (is_cancelling() and not ctx._lock_lost):
+            if self.abandoned:
                 run.status, run.reason, run.error = Status.CANCELLED, "it was cancelled", error
             else:
                 _fail(run, lost(ctx.task) if ctx._lock_lost else error)
@@ -179,16 +209,14 @@ class Dispatch:
             for reporting in ctx._job.node.reporters:
                 await reporting.report(error, ctx)
 
-    def _end(self, job: Job, run: Run) -> None:
-        if self._ended.cancelled():
+    def _end(self, job: Job) -> None:
+        if self.abandoned:
             return
-        if run.error is not None and run.status is Status.CANCELLED:
-            run.status = Status.FAILED  # it alone was cancelled, and the call goes on
         for dependent in job.dependents:
             name = dependent.node.name
             self._waiting[name] = self._waiting.get(name, len(dependent.after)) - 1
             if not self._waiting[name]:
-                self._tasks.append(self.loop.create_task(self._run(dependent)))
+                self._tasks.append(self._context.run(self.loop.create_task, self._run(dependent)))
         self._unended -= 1
         if not self._unended and not self._ended.done():
             self._ended.set_result(None)

@@ -26,7 +26,7 @@ class Drivers:
             driven_by = [driven_by]
         elif not (driven_by := list(driven_by)):
             raise ValidationError("driven_by is empty: list the platform's schedules, or omit it.")
-        self.schedules = tuple(map(parse_cron, driven_by))
+        self.schedules = tuple(map(_read, driven_by))
         self._first_gap = lru_cache(1024)(self._find_gap)
 
     def __bool__(self) -> bool:
@@ -63,3 +63,8 @@ class Drivers:
 
         # A Cloudflare Worker's clock reads 0 during its imports, and zones have changed since 1970.
         return first_uncovered(schedule, self.schedules, int(world().time()) or _RECENTLY)
+
+
+def _read(driver: Expression) -> Schedule:
+    is_aws = isinstance(driver, str) and driver.strip().startswith("cron(")  # as triggers() writes
+    return parse_cron(driver, dialect="aws" if is_aws else "standard")

@@ -16,7 +16,7 @@ from cronroute.routing.report import Report, one_line
 from cronroute.routing.slots import leave_slot
 from cronroute.routing.triggers import Event
 from cronroute.routing.verdict import Verdict
-from cronroute.runtime.tasks import cancel_and_wait, is_cancelling
+from cronroute.runtime.tasks import cancel_and_wait
 
 if TYPE_CHECKING:
     from cronroute.routing.context import Context
@@ -72,7 +72,7 @@ class FollowUps:
             try:
                 await work
             except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if is_cancelling():
+                if not self._open:
                     raise
                 log.error("%r: its background work failed", task, exc_info=error)
                 verdict = Verdict.failure(error, "its background work raised ")
@@ -93,7 +93,8 @@ class FollowUps:
 
     async def finish(self, report: Report) -> None:
         for task, work in self._tasks:  # it may grow meanwhile
-            if follow_up := await work:
+            await asyncio.wait([work])  # only close() cancels it
+            if follow_up := work.result():
                 report.follow_ups.append(follow_up)
                 report.deferred |= follow_up.deferred
             self.starters[task] -= follow_up.ok and not follow_up.deferred

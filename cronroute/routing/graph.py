@@ -179,7 +179,9 @@ def _discard(index: dict, key: object, name: str) -> None:  # type: ignore[type-
 
 
 def _duplicate(name: str) -> ValidationError:
-    return ValidationError(f"Duplicate task name {name!r}: give one of the two another `name=`.")
+    return ValidationError(
+        f"Duplicate task name {name!r}: a task has one schedule, so give another `name=`."
+    )
 
 
 def _cycle(path: Iterable[str]) -> ValidationError:

@@ -54,6 +54,7 @@ async def run_isolated(task: Task, ctx: Context[Any], threads: Threads) -> Any:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             await asyncio.wait([exchange])
+            await world().join(threads.submit(_reap, process.pid))
     return _outcome(exchange.result(), process.returncode, ctx)
 
 
@@ -82,6 +83,13 @@ def _exchange(process: "subprocess.Popen[bytes]", request: bytes, answers: Binar
     answer = answers.read(int.from_bytes(answers.read(8)))
     process.wait()
     return answer
+
+
+def _reap(group: int) -> None:
+    """The group's orphans are ours where this process is PID 1, as in a container."""
+    with suppress(ChildProcessError):
+        while True:
+            os.waitpid(-group, 0)
 
 
 def _outcome(answer: bytes, exit_code: int, ctx: Context[Any]) -> Any:
@@ -139,6 +147,8 @@ def _load(name: str, file: str, package: str | None) -> str:
 
 class _Detached:
     """Stands in the child for the dispatch, which stays in the parent."""
+
+    abandoned = False
 
     def __getattr__(self, name: str) -> NoReturn:
         raise IsolationError("An isolated task can't emit or wait_until: do that in a dependent.")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from cronroute.errors import ValidationError
 from cronroute.ledger.instants import Timing
-from cronroute.ledger.rows import TaskRows, digest
+from cronroute.ledger.rows import NEVER, TaskRows, digest
+from cronroute.middleware.jitter import Jitter
 from cronroute.middleware.lock import Lock
 from cronroute.middleware.reporting import Reporting
 from cronroute.middleware.stack import CallNext, Middleware, merge, nest
 from cronroute.routing.invoke import invoke
-from cronroute.routing.task import Task
+from cronroute.routing.task import AN_HOUR, Task
 from cronroute.schedule import Schedule
 from cronroute.schedule.zones import zone_name
 
@@ -36,9 +38,11 @@ class Node:
         "catch_up",
         "dependents",
         "follows",
+        "jitter",
         "locks",
         "name",
         "origin",
+        "resumed_at",
         "schedules",
         "sources",
         "task",
@@ -51,7 +55,14 @@ class Node:
         self.after: tuple[str, ...] = ()
         self.dependents: dict[str, Node] = {}
         self.bucket: Bucket | None = None
-        self.locks = tuple(m for m in (*outer, *task.middleware) if isinstance(m, Lock))
+        self.resumed_at = NEVER
+        self.locks: tuple[Lock, ...] = ()
+        self.jitter = 0.0
+        for layer in (*outer, *task.middleware):
+            if isinstance(layer, Lock):
+                self.locks += (layer,)
+            elif isinstance(layer, Jitter):
+                self.jitter = layer.max_delay
         self._outer = outer
         self._call: CallNext | None = None
         self._stored: tuple[TaskRows, Timing] | None = None
@@ -77,7 +88,8 @@ class Node:
             self.schedules = tuple(dict.fromkeys(s for d in dependencies for s in d.schedules))
         shared = set.intersection(*(set(other.sources) for other in dependencies))
         self.sources = tuple(shared.union(self.sources))
-        self.catch_up = min(other.catch_up for other in dependencies)
+        own = math.inf if self.catch_up is AN_HOUR else self.catch_up  # the default sets no limit
+        self.catch_up = min(own, *(other.catch_up for other in dependencies))
         if len({other.origin for other in dependencies}) == 1:
             self.origin = dependencies[0].origin
         elif not self.schedules and not shared:
@@ -98,13 +110,16 @@ class Node:
         """How a store knows it."""
         if self._stored is None:
             meaning = digest(*sorted(map(_fields, self.schedules)))[:12]
-            self._stored = TaskRows.of(self.name), Timing(meaning, self.instants)
+            self._stored = (
+                TaskRows.of(self.name),
+                Timing(meaning, self.instants, None, self.resumed_at),
+            )
         return self._stored
 
     def timing(self, served_since: Mapping[str, int] | None) -> Timing:
         timing = self.stored[1]
         since = served_since.get(self.name) if served_since else None
-        return timing if since is None else Timing(timing.digest, timing.instants, since)
+        return timing if since is None else timing._replace(served_since=since)
 
     @property
     def listens_only(self) -> bool:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cronroute.errors import RecordedError
 from cronroute.routing.catch_up import CatchUp
 from cronroute.routing.dispatch import Dispatch
 from cronroute.routing.plan import Group
@@ -29,67 +29,63 @@ class Pipeline:
     slots: Slots | None
 
     def __post_init__(self) -> None:
-        self._catch_up = CatchUp(self.router)
+        self.catch_up = CatchUp(self.router)
         self._ticked: tuple[int, int] | None = None  # the latest instant, and the router's version
 
     async def tick(self, tick: Tick, route: Route, env: Any) -> Report:
         if self.store is None or route.previous is None:
             skipped = {name: Verdict(Status.SKIPPED, why) for name, why in route.elsewhere.items()}
             return await Dispatch(self, tick, route.instant, env).run(route.groups, skipped)
-        catch_up = self._catch_up
+        catch_up = self.catch_up
         self._note_dropped_ticks(route.previous, route.instant)
         overdue = {}
         if catch_up.behind:
-            due = {job.node.name for group in route.groups for job in group}
+            due = set(_names(route.groups))
             overdue = await catch_up.overdue(self.store, env, route.instant, due)
-        return await self.instants(tick, {route.instant: route.groups}, overdue, env, catch_up)
+        return await self.instants(tick, {route.instant: route.groups}, overdue, env)
 
     def _note_dropped_ticks(self, previous: int, instant: int) -> None:
         last, version = self._ticked or (0, None)
         if version != self.router.version:
-            self._catch_up.behind.update(node.name for node in self.router.timed())
+            self.catch_up.behind.update(node.name for node in self.router.timed())
         elif last < previous:
             missed = (n for n in self.router.timed() if any(n.instants(last + 1, previous)))
-            self._catch_up.behind.update(node.name for node in missed)
+            self.catch_up.behind.update(node.name for node in missed)
         self._ticked = instant, self.router.version
 
     async def instants(
-        self,
-        tick: Tick,
-        on_time: dict[int, list[Group]],
-        overdue: dict[int, list[Group]],
-        env: Any,
-        catch_up: CatchUp,
+        self, tick: Tick, on_time: dict[int, list[Group]], overdue: dict[int, list[Group]], env: Any
     ) -> Report:
         """Run several instants side by side, but each task's own in order."""
 
         async def run(
             instant: int, groups: list[Group], late: bool, earlier: set[asyncio.Task[Report]]
         ) -> Report:
-            report = None
-            try:
-                if earlier:
-                    await asyncio.wait(earlier)
-                dispatch = Dispatch(self, tick, instant, env, served_since=catch_up.served_since)
-                report = await dispatch.run(groups)
-            finally:
-                catch_up.take_note(groups, report)
-            return Report({n: r for n, r in report.items() if _is_news(r)}) if late else report
+            if earlier:
+                await asyncio.wait(earlier)
+            dispatch = Dispatch(self, tick, instant, env, catch_up=self.catch_up, late=late)
+            return await dispatch.run(groups)
 
         work = [(instant, groups, True) for instant, groups in overdue.items()]
         work += [(instant, groups, False) for instant, groups in on_time.items()]
         if len(work) == 1:
             return await run(*work[0], set())
+        times = Counter(name for _, groups, _ in work for name in _names(groups))
         tasks = []
         latest: dict[str, asyncio.Task[Report]] = {}
         for instant, groups, late in sorted(work, key=lambda item: item[0]):
-            free = [g for g in groups if not any(job.node.name in latest for job in g)]
-            blocked = [g for g in groups if any(job.node.name in latest for job in g)]
-            for part in filter(None, (free, blocked)):
-                names = [job.node.name for group in part for job in group]
-                earlier = {latest[name] for name in names if name in latest}
+            # A group with a task that runs twice goes by itself, so that nothing else waits.
+            free: list[Group] = []
+            parts = [free]
+            for group in groups:
+                if any(times[name] > 1 for name in _names([group])):
+                    parts.append([group])
+                else:
+                    free.append(group)
+            for part in filter(None, parts):
+                earlier = {latest[name] for name in _names(part) if name in latest}
                 tasks.append(asyncio.create_task(run(instant, part, late, earlier)))
-                latest.update(dict.fromkeys(names, tasks[-1]))
+                latest.update(dict.fromkeys(_names(part), tasks[-1]))
         try:
             if tasks:
                 await asyncio.wait(tasks)
@@ -119,9 +115,8 @@ def _filter(listeners: list[Listener], event: Event) -> Verdict | None:
     return Verdict(Status.SKIPPED, "filtered out")
 
 
-def _is_news(run: Run) -> bool:
-    """A catch-up that another replica got to first is nothing to report."""
-    return bool(run.attempts) or not isinstance(run.error, RecordedError | None)
+def _names(groups: list[Group]) -> list[str]:
+    return [job.node.name for group in groups for job in group]
 
 
 def _merged(reports: Sequence[Report]) -> Report:
@@ -133,4 +128,5 @@ def _merged(reports: Sequence[Report]) -> Report:
             merged.follow_ups.append(Report(earlier))
         runs.update(report)
         merged.follow_ups += report.follow_ups
+        merged.deferred |= report.deferred
     return merged

@@ -7,10 +7,12 @@ from typing import Any
 
 from cronroute.errors import RecordedError, ValidationError
 from cronroute.ledger.history import Entry, read_history, read_latest
-from cronroute.ledger.rows import Record, escape, slot, to_json, unescape
+from cronroute.ledger.rows import Record, digest, escape, slot, to_json, unescape
 from cronroute.routing.report import Run, Status
+from cronroute.routing.triggers import Event, Tick
 from cronroute.routing.verdict import Verdict
 from cronroute.runtime.arguments import count
+from cronroute.runtime.world import world
 from cronroute.stores.protocol import Store
 
 _REASONS = {
@@ -20,20 +22,36 @@ _REASONS = {
 }
 
 
-def outcome_details(run: Run, longest_result: int) -> str:
-    """A run's own part of its record: JSON members, each after a comma."""
-    details = ""
-    if run.started_at is not None:
-        started = run.started_at.timestamp()
-        details = (
-            f',"started":{started:.6f},"duration":{run.duration:.6f},"attempts":{run.attempts}'
-        )
-    if run.reason:
-        details += f',"reason":{to_json(run.reason)}'
-    if run.result is None:
-        return details
-    text = _exact_json(run.result, longest_result)
-    return details + (',"unrecorded":true' if text is None else f',"result":{text}')
+class Details:
+    """Writes the JSON of one dispatch's records, by hand: a tick may have thousands."""
+
+    def __init__(self, trigger: Tick | Event, trace_id: str) -> None:
+        shared = {"trace": trace_id, "claimed": round(world().time(), 3)}
+        if isinstance(trigger, Event):
+            shared |= {"source": trigger.source, "event": trigger.name, "id": trigger.id}
+            shared["digest"] = digest(trigger.source, trigger.id)
+        self._shared = to_json(shared)[1:-1]
+
+    def _with(self, *members: str) -> str:
+        return "{" + ",".join((self._shared, *members)) + "}"
+
+    def claimed(self) -> str:
+        return self._with()
+
+    def started(self) -> str:
+        return self._with(f'"started":{world().time():.6f}')
+
+    def ended(self, run: Run, longest_result: int) -> str:
+        members = []
+        if run.started_at is not None:
+            members.append(f'"started":{run.started_at.timestamp():.6f}')
+            members.append(f'"duration":{run.duration:.6f},"attempts":{run.attempts}')
+        if run.reason:
+            members.append(f'"reason":{to_json(run.reason)}')
+        if run.result is not None:
+            text = _exact_json(run.result, longest_result)
+            members.append('"unrecorded":true' if text is None else f'"result":{text}')
+        return self._with(*members)
 
 
 def _exact_json(value: object, longest: int) -> str | None:
@@ -61,7 +79,9 @@ def verdict_after(earlier: Record) -> Verdict:
         case Status.SKIPPED:
             return Verdict(Status.SKIPPED, str(reason))
         case Status.MISSED:
-            return Verdict(Status.SKIPPED, "it was missed, and the rest of its group is claimed")
+            return Verdict(
+                Status.SKIPPED, "it was missed, and its key is held or its group has run"
+            )
     reason = f"an earlier run is on record as {status}: {reason}"
     return Verdict(Status.FAILED, reason, RecordedError(reason))
 
@@ -81,6 +101,8 @@ async def history(
         raise ValidationError(f"status is one of {', '.join(Status)}, not {status!r:.60}.")
     if not isinstance(task, str | None):
         raise ValidationError(f"history() takes a task's name, not {task!r:.60}.")
+    if not (isinstance(since, datetime | None) and isinstance(until, datetime | None)):
+        raise ValidationError("`since` and `until` are datetimes.")
 
     def wanted(entry: Entry) -> bool:
         return status in (None, entry.record.status) and (
@@ -89,7 +111,7 @@ async def history(
 
     bounds = [("~" if until is None else _name_at(until), "")]
     if before is not None:
-        name, _, cursor_task = before.partition("_")
+        name, _, cursor_task = str(before).partition("_")
         if not (name[:12].isdigit() and cursor_task and name.replace(".", "").isalnum()):
             raise ValidationError(f"{before!r:.60} isn't a cursor: pass a run's `cursor`.")
         bounds.append((escape(name), unescape(cursor_task)))

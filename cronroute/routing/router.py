@@ -19,10 +19,12 @@ from cronroute.routing.node import Bucket, Node
 from cronroute.routing.plan import Group, groups_of, with_followers
 from cronroute.routing.task import Listener, Task
 from cronroute.routing.triggers import Event, Tick
+from cronroute.runtime.world import world
 from cronroute.schedule import Schedule, parse_cron
 from cronroute.schedule.zones import zone_name
 
 EARLY = 5  # seconds by which a slow clock may deliver a tick before its instant
+MOST_REMOVED = 10_000
 EVERY_MINUTE = parse_cron("* * * * *")
 
 
@@ -44,6 +46,7 @@ class Router:
         self.lock = threading.RLock()
         self.version = 0
         self.watchers: list[Callable[[str], None]] = []  # each is told the name of what changed
+        self._removed: dict[str, bool] = {}  # added again, such a task has missed nothing
         self._index: Index | None = None
         self._plan = lru_cache(64)(self._make_plan)
 
@@ -51,12 +54,17 @@ class Router:
         with self.lock:
             old = self.graph.nodes.get(name)
             node = self.graph.add(name, task, follows=follows, replace=replace)
+            if self._removed.pop(name, False):
+                node.resumed_at = int(world().time())
             if self.graph.validated:
                 self._changed(name, old.bucket if old else None, node.bucket)
 
     def remove(self, name: str) -> None:
         with self.lock:
             self._changed(name, self.graph.remove(name).bucket, None)
+            self._removed[name] = self.graph.validated
+            if len(self._removed) > MOST_REMOVED:
+                del self._removed[next(iter(self._removed))]
 
     def validate(self) -> None:
         with self.lock:

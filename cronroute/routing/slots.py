@@ -8,13 +8,15 @@ from cronroute.runtime.arguments import count
 
 
 class Slot:
-    def __init__(self, semaphore: asyncio.Semaphore) -> None:
-        self.semaphore = semaphore
-        self.held = True
+    def __init__(self, pool: asyncio.Semaphore, taken_from: asyncio.Semaphore) -> None:
+        self.pool = pool
+        self.loan: asyncio.Semaphore | None = asyncio.Semaphore()
+        """A task that awaits handler.fire() lends its slot, or it could wait for itself."""
+        self._taken_from = taken_from
 
     def release(self) -> None:
-        self.held = False
-        self.semaphore.release()
+        self.loan = None
+        self._taken_from.release()
 
 
 _current: ContextVar[Slot | None] = ContextVar("cronroute_slot", default=None)
@@ -25,16 +27,16 @@ class Slots:
         self._size = count(size, "concurrency")
         self._local = threading.local()
 
-    async def take(self) -> Slot | None:
+    async def take(self) -> Slot:
         loop = asyncio.get_running_loop()
         if getattr(self._local, "loop", None) is not loop:
-            self._local.loop, self._local.semaphore = loop, asyncio.Semaphore(self._size)
-        semaphore = self._local.semaphore
+            self._local.loop, self._local.pool = loop, asyncio.Semaphore(self._size)
+        pool = source = self._local.pool
         outer = _current.get()
-        if outer and outer.held and outer.semaphore is semaphore:
-            return None  # a task that awaits handler.fire() would wait for its own slot
-        await semaphore.acquire()
-        _current.set(slot := Slot(semaphore))
+        if outer and outer.loan and outer.pool is pool:
+            source = outer.loan
+        await source.acquire()
+        _current.set(slot := Slot(pool, source))
         return slot
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 Dependency = str | Function
 
-DEFAULT_CATCH_UP = "1h"
+DEFAULT_CATCH_UP, AN_HOUR = "1h", 3600.0
 BY_POSITION = "*"
 
 
@@ -91,7 +91,7 @@ class Task:
             resolve_zone(timezone)
         self.after = _dependencies(after)
         self.middleware = check_stack(middleware)
-        self.catch_up = 3600 if catch_up is DEFAULT_CATCH_UP else seconds(catch_up, "catch_up")
+        self.catch_up = AN_HOUR if catch_up is DEFAULT_CATCH_UP else seconds(catch_up, "catch_up")
         self.idempotent = idempotent
         self.isolate = isolate
         self.listeners: tuple[Listener, ...] = ()

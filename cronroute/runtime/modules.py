@@ -7,6 +7,10 @@ from cronroute.errors import ValidationError
 
 
 def import_tree(package: str) -> None:
+    if not isinstance(package, str) or not package or package.startswith("."):
+        raise ValidationError(
+            f'Give a package\'s full name, like "app.tasks", not {package!r:.60}.'
+        )
     try:
         root = import_module(package)
     except ModuleNotFoundError as error:

@@ -46,7 +46,12 @@ class Threads:
         if self._free:
             self._changed.notify()
         elif self._size < self._limit:
-            threading.Thread(target=self._work, name="cronroute", daemon=True).start()
+            try:
+                threading.Thread(target=self._work, name="cronroute", daemon=True).start()
+            except RuntimeError:  # the system allows no more: those that there are will get to it
+                if not self._size:
+                    raise
+                return
             self._size += 1
             self._free += 1
 

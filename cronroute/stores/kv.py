@@ -26,12 +26,14 @@ _POLL = 0.005
 # For the whole process, because a Worker makes a new store, on a new binding, for each tick.
 _waiting: list["_Write"] = []
 _written: dict[str, float] = {}  # when each folder was last written
+_rate_limited: set[type] = set()  # the kinds of binding that have refused a quick second write
 _turn: dict[str, list[float]] = {}  # when the call that is in progress began
 
 
 @dataclass(eq=False)
 class _Write:
     binding_id: object
+    kind: type
     changes: Sequence[Change]
     awaited_at: float = 0
     outcome: list[bool] | Exception | None = None
@@ -46,10 +48,13 @@ class _Write:
 
     def rest(self) -> float:
         """How long until all its folders may be written again."""
-        now = world().monotonic()
-        folders = {_folder(key) for change in self.changes for key in change.put}
-        ages = (now - _written.get(folder, -math.inf) for folder in folders)
-        return max((_WRITE_GAP - age for age in ages if age >= 0), default=0)
+        keys = (key for change in self.changes for key in change.put)
+        return max(map(_rest, map(_folder, keys)), default=0) if self.kind in _rate_limited else 0
+
+
+def _rest(folder: str) -> float:
+    age = world().monotonic() - _written.get(folder, -math.inf)
+    return _WRITE_GAP + _POLL - age if 0 <= age < _WRITE_GAP else 0
 
 
 class KVStore:
@@ -88,12 +93,14 @@ class KVStore:
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
         # Pyodide makes a new proxy each time that it hands over the same JavaScript object.
-        mine = _Write(getattr(self._binding, "js_id", id(self._binding)), changes)
+        mine = _Write(
+            getattr(self._binding, "js_id", id(self._binding)), type(self._binding), changes
+        )
         _waiting.append(mine)
         try:
             while mine.outcome is None:
                 mine.awaited_at = world().monotonic()
-                await asyncio.sleep(max(0, mine.rest() + _POLL))
+                await asyncio.sleep(mine.rest())
                 async with _one_at_a_time():
                     # Calls that waited for the same folder share one write to it.
                     if mine.outcome is None:
@@ -135,9 +142,15 @@ class KVStore:
         }
 
     async def _save(self, folder: str, rows: Folder) -> None:
+        key, too_soon = _kv_key(folder), _rest(folder)
         try:
-            key = _kv_key(folder)
-            await _result(self._put(key, rows) if rows else self._binding.delete(key))
+            await _result(self._put(key, rows))
+        except Exception:
+            if not too_soon:
+                raise
+            _rate_limited.add(type(self._binding))
+            await asyncio.sleep(too_soon)
+            await _result(self._put(key, rows))
         finally:
             now = world().monotonic()
             _written.pop(folder, None)
@@ -146,6 +159,8 @@ class KVStore:
                 del _written[oldest]
 
     def _put(self, key: str, rows: Folder) -> Any:
+        if not rows:
+            return self._binding.delete(key)
         text = json.dumps(rows, separators=(",", ":"))
         last = max(math.inf if expires is None else expires for _, expires in rows.values())
         if last < math.inf:

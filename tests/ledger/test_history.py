@@ -13,6 +13,7 @@ async def test_a_record_says_what_the_report_said():
     tasks = {"a": Task(sleeper(2, {"n": [1]}), HOURLY), "b": Task(boom, after="a")}
     handler = CronHandler(tasks, store=MemoryStore())
     report = await report_of(handler(tick()))
+    assert await handler.history(limit=0) == []
     b, a = await handler.history()
     a.cursor = None
     assert a == report["a"]
@@ -93,7 +94,13 @@ async def test_filters_and_cursors_agree_with_a_plain_sort():
 async def test_bad_queries_are_refused():
     with pytest.raises(ValidationError, match="SQLiteStore"):
         await CronHandler().history()
-    for options in ({"status": "ok"}, {"limit": -1}, {"before": "../x"}, {"task": noop}):
+    for options in (
+        {"status": "ok"},
+        {"limit": -1},
+        {"before": "../x"},
+        {"task": noop},
+        {"since": "1d"},
+    ):
         with pytest.raises(ValidationError):
             await CronHandler(store=MemoryStore()).history(**options)
 

@@ -3,7 +3,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from cronroute import CronHandler, StoreTooNew, StoreUnavailable, Task, TickFailed
+from cronroute import CronHandler, StoreTooNew, StoreUnavailable, Task, TickFailed, acquire_lock
 from cronroute.stores import Change, MemoryStore
 from tests.support import (
     HOURLY,
@@ -273,3 +273,37 @@ async def test_a_burst_is_no_outage_and_an_outage_ends_a_burst_at_once(hangs):
     reports = await asyncio.gather(*(report_of(handler.fire(name)) for name in handler.tasks))
     assert {report.ok for report in reports} == {not hangs}
     assert elapsed() < 30 or not hangs
+
+
+@pytest.mark.parametrize("key", ["a", "b"])
+@virtual
+async def test_a_second_chance_waits_until_every_key_is_free(key):
+    store, ran = MemoryStore(), []
+    async with died_in_a(store, idempotent=True):
+        other = chain(store, ran, idempotent=True)
+        async with acquire_lock(store, key):
+            server = asyncio.create_task(other.serve())
+            await asyncio.sleep(100)
+            assert (ran, await past(other)) == ([], [(0, "lost")] * 2)
+        await asyncio.sleep(2)
+        await cancel(server)
+    assert (ran, await past(other)) == (["a", "b"], [(0, "succeeded")] * 2)
+
+
+@virtual
+async def test_a_repeat_that_is_overtaken_leaves_the_old_record():
+    store = MemoryStore()
+
+    def replica():
+        tasks = {"a": Task(sleeper(100), HOURLY, idempotent=True)}
+        tasks["b"] = Task(noop, MINUTELY, after="a", idempotent=True)
+        return CronHandler(tasks, store=store)
+
+    first = asyncio.create_task(replica()(tick(HOURLY)))
+    await asyncio.sleep(1)
+    await cancel(first)
+    repeat = asyncio.create_task(replica()(tick(HOURLY)))
+    await asyncio.sleep(60)
+    await replica()(tick(MINUTELY, minutes=1))
+    assert (await repeat)["b"].reason == "a later instant has started"
+    assert await past(replica(), "b") == [(0, "cancelled"), (1, "succeeded")]

@@ -295,3 +295,47 @@ async def test_a_thread_that_heeds_its_flag_frees_its_key_before_the_call_ends()
     store = MemoryStore()
     await run_one(lambda ctx: ctx.cancelled.wait(), with_lock(store), with_timeout(5))
     assert await is_free(store, "task")
+
+
+@virtual
+async def test_a_second_cancellation_does_not_free_the_key_early():
+    async def slow_to_stop():
+        try:
+            await asyncio.sleep(600)
+        finally:
+            await asyncio.sleep(100)
+
+    store = MemoryStore()
+    call = asyncio.create_task(run_one(slow_to_stop, with_lock(store)))
+    for _ in range(2):
+        await asyncio.sleep(1)
+        call.cancel()
+    await asyncio.sleep(60)
+    assert (call.cancelled(), await is_free(store, "task")) == (True, False)
+    await asyncio.sleep(60)
+    assert await is_free(store, "task")
+
+
+@real
+async def test_by_hand_a_lease_lost_while_the_loop_was_blocked_is_an_error():
+    link = Link()
+    with pytest.raises(LockLost):
+        async with acquire_lock(link, "k", ttl=0.5):
+            link.down = True
+            time.sleep(0.6)
+            link.down = False
+
+
+@real
+async def test_a_loop_that_is_blocked_before_it_sees_its_claim_keeps_it():
+    class BlocksOnce(Link):
+        blocked = False
+
+        async def write(self, changes):
+            made = await super().write(changes)
+            if not self.blocked:
+                self.blocked = True
+                time.sleep(3)
+            return made
+
+    assert (await run_one(noop, with_lock(BlocksOnce(), ttl=2))).status == "succeeded"

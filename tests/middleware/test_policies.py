@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import threading
 from itertools import pairwise
 
@@ -15,7 +16,8 @@ from cronroute import (
     with_timeout,
 )
 from cronroute.middleware.stack import merge
-from tests.support import START, boom, cancel, elapsed, real, run_one, sleeper, virtual
+from cronroute.testing import simulate
+from tests.support import START, at, boom, cancel, elapsed, real, run_one, sleeper, virtual
 
 
 def failing(times, error=ValueError):
@@ -35,6 +37,7 @@ def failing(times, error=ValueError):
         ({"delay": 20}, [20, 40, 60, 60]),
         ({"delay": 20, "max_delay": 5}, [5, 5, 5, 5]),
         ({"delay": "5m"}, [300, 300, 300, 300]),
+        ({"delay": 120, "max_delay": 60}, [60, 60, 60, 60]),
     ],
 )
 @virtual
@@ -59,6 +62,7 @@ async def test_retry_jitter_never_lengthens_a_pause_however_many_there_are():
         (OSError, ConnectionError, 3),
         ([OSError, KeyError], KeyError, 3),
         ((OSError,), ValueError, 1),
+        (OSError | KeyError, KeyError, 3),
         (lambda error: "x" in str(error), ValueError("x"), 3),
         (lambda error: "x" in str(error), ValueError("y"), 1),
         (BaseException, asyncio.CancelledError, 1),
@@ -228,3 +232,58 @@ async def test_a_call_cancelled_during_a_timeouts_clean_up_is_not_retried():
     await asyncio.sleep(2)
     await cancel(call)
     assert attempts == [1]
+
+
+async def failing_group():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(boom())
+
+
+@virtual
+async def test_a_task_group_that_fails_is_no_cancellation():
+    async def recovers_and_hangs():
+        with contextlib.suppress(ExceptionGroup):
+            await failing_group()
+        await asyncio.sleep(60)
+
+    assert (await run_one(failing_group, with_retry(3))).attempts == 4
+    assert isinstance((await run_one(recovers_and_hangs, with_timeout(5))).error, TaskTimeout)
+    assert (await run_one(lambda ctx: ctx.wait_until(failing_group()))).status == "succeeded"
+
+
+@virtual
+async def test_an_async_task_sees_its_flag_as_it_is_cancelled():
+    seen = []
+
+    async def task(ctx):
+        try:
+            await asyncio.sleep(60)
+        finally:
+            seen.append(bool(ctx.cancelled))
+
+    await run_one(task, with_timeout(1))
+    assert seen == [True]
+
+
+@virtual
+async def test_a_reporter_hears_of_a_tasks_own_cancelled_error_and_of_no_other():
+    seen = []
+    reporting = with_error_reporting(lambda error, ctx: seen.append(type(error)))
+    await run_one(failing([], asyncio.CancelledError), reporting)
+    await run_one(sleeper(60), with_timeout(1), reporting)
+    assert seen == [asyncio.CancelledError]
+
+
+@virtual
+async def test_a_forgotten_await_is_no_success():
+    async def forgets(ctx, call_next):
+        return call_next(ctx)
+
+    assert "add an `await`" in (await run_one(boom, forgets)).reason
+
+
+@pytest.mark.parametrize(("seconds", "jitter"), [(0, 90), (10, 60)])
+def test_jitter_drops_no_run_under_a_store(seconds, jitter):
+    task = Task(sleeper(seconds), "* * * * *", middleware=[with_jitter(jitter)])
+    runs = simulate(CronHandler({"a": task}), START, at(minutes=300))
+    assert [run.status for run in runs] == ["succeeded"] * 300

@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from cronroute import CronHandler, Task, TickFailed
+from cronroute import CronHandler, Task, TickFailed, acquire_lock
+from cronroute.routing.node import Node
 from cronroute.runtime.world import world
 from cronroute.stores import MemoryStore
 from tests.support import (
@@ -11,9 +12,11 @@ from tests.support import (
     Link,
     at,
     boom,
+    elapsed,
     noop,
     past,
     serving,
+    sleeper,
     statuses,
     tick,
     virtual,
@@ -59,7 +62,7 @@ async def test_an_instant_that_is_due_now_stands_for_those_before_it():
 )
 @virtual
 async def test_catch_up_is_a_limit_that_dependents_share(catch_up, status):
-    tasks = {"a": Task(noop, HOURLY, catch_up=catch_up), "b": Task(noop, after="a", catch_up=1)}
+    tasks = {"a": Task(noop, HOURLY, catch_up=catch_up), "b": Task(noop, after="a")}
     handler = CronHandler(tasks, store=MemoryStore())
     await handler(tick(minutes=-1))
     await handler(tick(minutes=10))
@@ -124,3 +127,75 @@ async def test_clocks_that_differ_leave_no_hole_at_a_tasks_birth():
     await serve(-4, 1)
     history = await past(CronHandler(store=store), unit=1)
     assert history == [(8, "succeeded"), (9, "missed"), (10, "missed"), (11, "succeeded")]
+
+
+@virtual
+async def test_a_catch_up_reports_its_follow_ups_and_its_skips():
+    handler = CronHandler(store=MemoryStore())
+    handler.task(HOURLY, name="emits")(lambda ctx: ctx.emit("s", "x"))
+    handler.on("s", task="child")(lambda: 1 / 0)
+    handler.task(HOURLY)(boom)
+    handler.task(after=boom)(noop)
+    await handler(tick(minutes=-1))
+    with pytest.raises(TickFailed) as caught:
+        await handler(tick(minutes=1))
+    assert {run.task: run.status for run in caught.value.report.all_runs()} == {
+        "emits": "succeeded",
+        "child": "failed",
+        "boom": "failed",
+        "noop": "skipped",
+    }
+
+
+@virtual
+async def test_a_slow_catch_up_holds_up_no_other_task():
+    async def now():
+        return elapsed()
+
+    tasks = {"slow": Task(sleeper(600), HOURLY), "often": Task(now, FIVE)}
+    handler = CronHandler(
+        {**tasks, "needs": Task(noop, HOURLY, after="often")}, store=MemoryStore()
+    )
+    await handler(tick(minutes=-1))
+    assert (await handler(tick(minutes=10)))["often"].result == 0
+
+
+@virtual
+async def test_a_missed_instant_waits_for_its_key():
+    store = MemoryStore()
+    handler = CronHandler({"a": Task(noop, HOURLY)}, store=store)
+    await handler(tick(minutes=-1))
+    async with acquire_lock(store, "a"):
+        assert len(await handler(tick(minutes=1))) == 0
+    assert statuses(await handler(tick(minutes=2))) == {"a": "succeeded"}
+
+
+@virtual
+async def test_a_dependents_own_catch_up_counts():
+    tasks = {"a": Task(noop, HOURLY), "b": Task(noop, after="a", catch_up=0)}
+    handler = CronHandler(tasks, store=MemoryStore())
+    await handler(tick(minutes=-1))
+    assert list(await handler(tick(minutes=1))) == ["a"]
+
+
+@virtual
+async def test_a_task_that_is_removed_and_added_again_has_missed_nothing():
+    handler = CronHandler({"a": Task(noop, FIVE)}, store=MemoryStore())
+    async with serving(handler):
+        await asyncio.sleep(6 * 60)
+        handler.remove("a")
+        await asyncio.sleep(60 * 60)
+        handler.add("a", Task(noop, FIVE))
+        await asyncio.sleep(5 * 60)
+    assert await past(handler) == [(5, "succeeded"), (70, "succeeded")]
+
+
+@virtual
+async def test_a_long_chain_that_cannot_catch_up_is_walked_once(monkeypatch):
+    tasks = {f"t{n}": Task(noop, HOURLY, after=f"t{n - 1}") for n in range(1, 500)}
+    handler = CronHandler({"t0": Task(noop, HOURLY, catch_up=0), **tasks}, store=MemoryStore())
+    await handler(tick(minutes=-1))
+    asked = []
+    monkeypatch.setattr(Node, "is_due", lambda node, instant: asked.append(node) or True)
+    assert len(await handler(tick(minutes=1))) == 0
+    assert len(asked) < 1000

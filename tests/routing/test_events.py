@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -12,6 +13,7 @@ from cronroute import (
     acquire_lock,
     with_lock,
     with_retry,
+    with_timeout,
 )
 from cronroute.stores import MemoryStore
 from tests.support import (
@@ -20,6 +22,7 @@ from tests.support import (
     cancel,
     elapsed,
     noop,
+    real,
     report_of,
     sleeper,
     statuses,
@@ -299,3 +302,28 @@ async def test_a_retry_emits_only_what_is_new():
         assert ctx.attempt == 2
 
     assert [run.result for run in (await handler(tick())).all_runs()[1:]] == ["same", "same", 1, 2]
+
+
+@virtual
+async def test_a_running_event_is_not_pushed_out_of_history():
+    handler = CronHandler(store=MemoryStore(keep=2))
+    handler.on("s", task="slow", when=lambda event: event.id == "slow")(sleeper(100))
+    running = asyncio.create_task(handler(Event("s", "x", id="slow")))
+    for n in range(5):
+        await asyncio.sleep(1)
+        await handler(Event("s", "x", id=n))
+    assert (await handler(Event("s", "x", id="slow"))).deferred
+    await running
+
+
+@real
+async def test_a_redelivery_waits_for_a_thread_that_timed_out():
+    release = threading.Event()
+    handler = CronHandler(store=MemoryStore(), middleware=[with_timeout(0.5)])
+    handler.on("s", task="stuck")(lambda: release.wait())
+    assert not (await report_of(handler(Event("s", "x", id=1)))).ok
+    assert (await handler(Event("s", "x", id=1))).deferred
+    release.set()
+    while not await handler.history(status="failed"):
+        await asyncio.sleep(0.01)
+    assert statuses(await handler(Event("s", "x", id=1))) == {"stuck": "succeeded"}

@@ -148,3 +148,11 @@ def test_a_stuck_thread_does_not_keep_the_process_alive(tmp_path):
     """
     with python(script(tmp_path, source), stderr=subprocess.STDOUT) as app:
         assert "TaskTimeout" in app.communicate(timeout=100)[0]
+
+
+def test_it_leaves_no_zombie_where_the_app_adopts_orphans(tmp_path):
+    adopting = f"{GUARD} and not __import__('ctypes').CDLL(None).prctl(36, 1)"  # as PID 1 does
+    source = APP.format(guard=adopting) + "        os.waitpid(-1, os.WNOHANG)\n"
+    output, _ = python(script(tmp_path, source), stderr=subprocess.STDOUT).communicate()
+    assert "True" in output
+    assert "No child processes" in output

@@ -155,6 +155,13 @@ async def test_the_first_driver_owns_a_shared_instant():
         await handler(tick(MINUTELY))
 
 
+@pytest.mark.parametrize("dialect", ["standard", "crontab", "quartz", "aws", "cloudflare"])
+def test_driven_by_takes_what_triggers_gives(dialect):
+    tasks = {"a": "0 9 * * MON"}
+    handler = handler_of(tasks, driven_by=handler_of(tasks).triggers(dialect))
+    assert list(handler.run_sync(tick("0 9 * * 1"))) == ["a"]
+
+
 @virtual
 async def test_a_task_that_no_driver_covers_is_refused():
     with pytest.raises(ValidationError, match=r"doesn't cover 'a'.*2027-01-05 03:30:00 UTC"):

@@ -313,6 +313,28 @@ async def test_runs_are_logged_one_line_each(caplog):
     assert caplog.records[2].exc_info[0] is ValueError
 
 
+@virtual
+async def test_a_task_does_not_inherit_its_dependencys_context():
+    tenant = contextvars.ContextVar("tenant", default=None)
+
+    async def sets():
+        tenant.set("a")
+
+    handler = CronHandler({"a": Task(sets, HOURLY), "b": Task(lambda: tenant.get(), after="a")})
+    assert (await handler(tick()))["b"].result is None
+
+
+@virtual
+async def test_what_a_task_fires_shares_its_one_slot():
+    async def fires_three():
+        await asyncio.gather(*(handler.fire("inner") for _ in range(3)))
+
+    tasks = {"inner": Task(sleeper(10)), "outer": Task(fires_three, HOURLY)}
+    handler = CronHandler(tasks, concurrency=1)
+    await handler(tick())
+    assert elapsed() == 30
+
+
 def test_discover_imports_every_module(tmp_path, monkeypatch):
     (tmp_path / "found/tasks/deep").mkdir(parents=True)
     (tmp_path / "found/tasks/plain").mkdir()

@@ -37,3 +37,16 @@ def test_threads_and_renewals_work_after_a_fork(tmp_path):
     """
     output, _ = python(script(tmp_path, source)).communicate(timeout=60)
     assert output.count("succeeded") == 2
+
+
+def test_work_goes_on_when_the_system_allows_no_more_threads(monkeypatch):
+    pool, release = Threads(), threading.Event()
+    first = pool.submit(release.wait)
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    jobs = [pool.submit(abs, -n) for n in range(5)]
+    release.set()
+    assert [job.result(60) for job in (first, *jobs)] == [True, 0, 1, 2, 3, 4]

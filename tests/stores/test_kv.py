@@ -138,3 +138,16 @@ def test_a_call_that_never_ends_does_not_block_later_ticks():
 def test_what_is_no_binding_is_refused():
     with pytest.raises(ValidationError, match="get, put and delete"):
         KVStore({})
+
+
+def test_a_binding_with_no_rate_limit_is_never_waited_for():
+    class Unlimited(dict):
+        put, delete = dict.__setitem__, dict.pop
+
+    async def check():
+        store = KVStore(Unlimited())
+        async with asyncio.timeout(0.5):
+            for n in range(20):
+                assert await store.write(setting("a/1", str(n))) == [True]
+
+    run_without_waiting(check())
