@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from heapq import heappop, heappush
@@ -13,7 +13,6 @@ from typing import Any
 from cronroute.routing.node import Bucket
 from cronroute.routing.pipeline import Pipeline
 from cronroute.routing.plan import Group
-from cronroute.routing.report import Report
 from cronroute.routing.triggers import Tick
 from cronroute.runtime.tasks import cancel_and_wait
 from cronroute.runtime.world import world
@@ -60,18 +59,11 @@ class Agenda:
 
 
 class Runner:
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        store: StoreSource,
-        env: Any,
-        on_report: Callable[[Report], object] = lambda _: None,
-    ) -> None:
-        self._pipeline = replace(pipeline, store=store)
+    def __init__(self, pipeline: Pipeline, store: StoreSource, env: Any) -> None:
+        self._pipeline = replace(pipeline, store=store)  # with a catch-up of its own
         self._router = pipeline.router
         self._store = store
         self._env = env
-        self._on_report = on_report
         self._catch_up = self._pipeline.catch_up
         self._agenda = Agenda()
         self._loop = asyncio.get_running_loop()
@@ -163,7 +155,7 @@ class Runner:
         self, on_time: dict[int, list[Group]], overdue: dict[int, list[Group]]
     ) -> None:
         try:
-            self._on_report(await self._pipeline.instants(Tick(), on_time, overdue, self._env))
+            await self._pipeline.instants(Tick(), on_time, overdue, self._env)
         except Exception:
             log.exception("a tick broke off")
 

@@ -97,9 +97,6 @@ class Dispatch:
             await asyncio.shield(self._abandon(jobs))  # a second cancellation frees nothing early
             raise
         await self._close()
-        if self._late:  # what another replica got to first is nothing to report
-            for name in self.guard.claimer.refused:
-                del self._runs[name]
         return self.report
 
     async def _abandon(self, jobs: list[Job]) -> None:
@@ -109,6 +106,7 @@ class Dispatch:
             for job in jobs:
                 if self._runs[job.node.name] is None:
                     run = self.new_run(job.node.name, Status.CANCELLED, "cancelled before it began")
+                    self._runs[run.task] = run
                     self._conclude(job, run, None)
             await self._close()
 
@@ -117,6 +115,11 @@ class Dispatch:
             await self.follow_ups.close()
         finally:
             await self.guard.close()
+        if self._late:  # what another replica got to first is nothing to report
+            for name in self.guard.claimer.refused:
+                del self._runs[name]
+        if self.pipeline.on_report and not self.chain:
+            self.pipeline.on_report(self.report)
 
     def new_run(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ class Pipeline:
     router: Router
     store: StoreSource | None
     slots: Slots | None
+    on_report: Callable[[Report], object] | None = None  # also hears of a cancelled dispatch
 
     def __post_init__(self) -> None:
         self.catch_up = CatchUp(self.router)

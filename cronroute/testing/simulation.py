@@ -1,5 +1,6 @@
 """Runs a handler's real runner over any stretch of virtual time."""
 
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -31,8 +32,8 @@ def simulate(
     runs: list[Run] = []
 
     async def serve() -> None:
-        runner = Runner(handler._pipeline, store, env, lambda done: runs.extend(done.all_runs()))
-        await runner.run(GRACE.total_seconds(), until=end.timestamp())
+        pipeline = replace(handler._pipeline, on_report=lambda done: runs.extend(done.all_runs()))
+        await Runner(pipeline, store, env).run(GRACE.total_seconds(), until=end.timestamp())
 
     run_virtual(serve(), start - timedelta(microseconds=1), stand_in=store)
     return sorted(runs, key=lambda run: run.scheduled_at)

@@ -23,10 +23,12 @@ class _Selector(selectors.DefaultSelector):
         super().__init__()
         self.now = 0.0
         self.busy_threads = 0
+        self.children: list[asyncio.SubprocessTransport] = []
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        # A thread, or a socket that a task has open, works in real time.
-        if timeout is None or self.busy_threads or len(self.get_map()) > 1:
+        # A thread, a child process, or a socket that a task has open, works in real time.
+        self.children = [child for child in self.children if child.get_returncode() is None]
+        if timeout is None or self.busy_threads or self.children or len(self.get_map()) > 1:
             began = time.monotonic()
             events = super().select(timeout)
             self.now += min(time.monotonic() - began, math.inf if timeout is None else timeout)
@@ -56,6 +58,11 @@ class _Loop(asyncio.SelectorEventLoop):
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         return self.busy_until(super().run_in_executor(executor, func, *args))
+
+    async def _make_subprocess_transport(self, *args: Any, **options: Any) -> Any:
+        child = await super()._make_subprocess_transport(*args, **options)  # type: ignore[misc]
+        self.clock.children.append(child)
+        return child
 
 
 class VirtualWorld(World):

@@ -56,9 +56,19 @@ def test_real_work_is_not_overtaken_by_its_timeout():
     async def offloads():
         await asyncio.to_thread(time.sleep, 0.01)
 
-    tasks = {"sync": Task(lambda: time.sleep(0.01), HOURLY), "async": Task(offloads, HOURLY)}
+    async def spawns():
+        await (await asyncio.create_subprocess_exec("sleep", "0.05")).wait()
+
+    fns = {"sync": lambda: time.sleep(0.01), "async": offloads, "child": spawns}
+    tasks = {name: Task(fn, HOURLY) for name, fn in fns.items()}
     runs = simulate(CronHandler(tasks, middleware=[with_timeout(30)]), START, at(hours=3))
-    assert [run.status for run in runs] == ["succeeded"] * 6
+    assert [run.status for run in runs] == ["succeeded"] * 9
+
+
+def test_a_task_that_never_ends_is_cancelled_and_hides_no_other():
+    tasks = {"hangs": Task(asyncio.Event().wait, HOURLY), "fine": Task(noop, HOURLY)}
+    runs = simulate(CronHandler(tasks), START, at(minutes=1))
+    assert {run.task: run.status for run in runs} == {"hangs": "cancelled", "fine": "succeeded"}
 
 
 def test_real_stores_are_never_touched():
