@@ -60,7 +60,7 @@ class Agenda:
 
 class Runner:
     def __init__(self, pipeline: Pipeline, store: StoreSource, env: Any) -> None:
-        self._pipeline = replace(pipeline, store=store)  # with a catch-up of its own
+        self._pipeline = replace(pipeline, store=store, claims_ahead=True)  # and its own catch-up
         self._router = pipeline.router
         self._store = store
         self._env = env
@@ -99,9 +99,12 @@ class Runner:
                 self._agenda.add(node.bucket, now)
         self._alarm.set()
 
+    def _now(self) -> float:
+        return world().time() + world().lead
+
     async def _keep_time(self, until: float) -> None:
-        last = world().time()
-        while (now := world().time()) < until:
+        last = self._now()
+        while (now := self._now()) < until:
             buckets = self._router.graph.buckets
             stepped_back = now < last - 1
             if stepped_back or len(self._agenda) > 2 * len(buckets) + 64:  # or full of removed ones
@@ -118,7 +121,7 @@ class Runner:
 
     async def _sleep(self, until: float) -> None:
         await asyncio.sleep(0)  # what has just been started goes first
-        timer = self._loop.call_later(world().timer_for(until - world().time()), self._alarm.set)
+        timer = self._loop.call_later(world().timer_for(until - self._now()), self._alarm.set)
         try:
             await self._alarm.wait()
         finally:

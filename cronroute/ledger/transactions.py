@@ -23,6 +23,7 @@ T = TypeVar("T")
 Steps = Generator[list[str] | Scan, Any, T]
 Step = Callable[[Change], Steps[None]]
 
+MOST_STEPS = 1000  # in one call, so that a huge tick neither blocks the store nor times out
 RETRY_PAUSES = (0.02, 0.2, 0.5)
 
 
@@ -36,6 +37,10 @@ class Transactions:
 
     async def run(self, steps: Sequence[Step]) -> None:
         """Commit every step, or raise StoreUnavailable with any number of them committed."""
+        for first in range(0, len(steps), MOST_STEPS):
+            await self._commit(steps[first : first + MOST_STEPS])
+
+    async def _commit(self, steps: Sequence[Step]) -> None:
         pauses = iter(RETRY_PAUSES)
         give_up = math.inf
         backoff = 0.0

@@ -86,6 +86,10 @@ class Dispatch:
                 self._runs[name] = self.new_run(name, *verdict)
         try:
             self._verdicts = {**verdicts, **await self.guard.claim(groups)}
+            clock = self._world
+            while self.pipeline.claims_ahead and 0 < (left := self.at - clock.time()) <= clock.lead:
+                if pause := clock.timer_for(left):
+                    await asyncio.sleep(pause)
             for job in jobs:
                 if not job.after:
                     self._tasks.append(self.loop.create_task(self._run(job)))

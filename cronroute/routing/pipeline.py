@@ -27,6 +27,7 @@ class Pipeline:
     router: Router
     store: StoreSource | None
     slots: Slots | None
+    claims_ahead: bool = False  # an instant may be dispatched just before it comes
     on_report: Callable[[Report], object] | None = None  # also hears of a cancelled dispatch
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -39,7 +39,11 @@ class Threads:
 
     async def run(self, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn` in a thread. If cancelled before a thread is free, it is never called."""
-        return await asyncio.wrap_future(self.submit(fn, *args))
+        job = self.submit(fn, *args)
+        try:
+            return await join(job)
+        finally:
+            job.cancel()
 
     def _call_for_help(self) -> None:
         # One thread at a time, each calling the next: quick jobs then share a few threads.
@@ -78,6 +82,40 @@ class Threads:
         return True
 
 
+def join(job: "Future[T]") -> "asyncio.Future[T]":
+    """Like asyncio.wrap_future, but jobs that end together wake the loop once, not once each."""
+    joined: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    job.add_done_callback(partial(_post, joined))
+    return joined
+
+
+def _post(joined: "asyncio.Future[T]", job: "Future[T]") -> None:
+    if joined.cancelled():
+        return
+    loop = joined.get_loop()
+    with _mail_lock:
+        box = _mail.setdefault(loop, [])
+        box.append((joined, job))
+        if len(box) > 1:
+            return
+    try:
+        loop.call_soon_threadsafe(_deliver, loop)
+    except RuntimeError:  # the loop has closed
+        del _mail[loop]
+
+
+def _deliver(loop: asyncio.AbstractEventLoop) -> None:
+    with _mail_lock:
+        box = _mail.pop(loop)
+    for joined, job in box:
+        if joined.cancelled() or job.cancelled():
+            joined.cancel()
+        elif (error := job.exception()) is None:
+            joined.set_result(job.result())
+        else:
+            joined.set_exception(error)
+
+
 @cache
 def background_loop() -> asyncio.AbstractEventLoop:
     """An event loop in a thread of its own, which no task can block."""
@@ -87,11 +125,15 @@ def background_loop() -> asyncio.AbstractEventLoop:
 
 
 def _forget_threads() -> None:
+    global _mail_lock
+    _mail_lock = threading.Lock()
     background_loop.cache_clear()
     for pool in _pools:
         pool._reset()
 
 
+_mail: "dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Future[Any]]]]" = {}
+_mail_lock = threading.Lock()
 _pools: "weakref.WeakSet[Threads]" = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import TypeVar
 
-from cronroute.runtime.threads import background_loop
+from cronroute.runtime.threads import background_loop, join
 
 T = TypeVar("T")
 
@@ -18,6 +18,8 @@ HAS_THREADS = sys.platform not in ("emscripten", "wasi")
 
 class World:
     """The real machine."""
+
+    lead = 0.005  # serve() claims this long before an instant, so its tasks start right on it
 
     def time(self) -> float:
         return time.time()
@@ -39,7 +41,7 @@ class World:
 
     def join(self, job: "Future[T]") -> "asyncio.Future[T]":
         """Await a task's thread."""
-        return asyncio.wrap_future(job)
+        return join(job)
 
     def wait(self, flag: threading.Event, timeout: float | None) -> bool:
         """Block a task's thread until `flag` is set."""

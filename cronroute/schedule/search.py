@@ -110,13 +110,14 @@ def nearest(
             return _seek_datetime(pattern, zone, start, forward)
     run = pattern.find(start, forward, zone)
     try:
-        if zone is UTC or (
-            run is not None
-            and zone.utcoffset(run) == zone.utcoffset(run + ONE_DAY)
-            and zone.utcoffset(start) == zone.utcoffset(start + ONE_DAY)
-            and not start.fold
-        ):
+        if zone is UTC:
             return run
+        if run is not None and not start.fold:
+            before, after = zone.utcoffset(start), zone.utcoffset(run + ONE_DAY)
+            if forward and before == after and run - start < ONE_DAY:  # one look covers both
+                return run
+            if zone.utcoffset(run) == after and before == zone.utcoffset(start + ONE_DAY):
+                return run
     except OverflowError:
         return run
     return _seek_datetime(pattern, zone, start, forward)

@@ -66,6 +66,8 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class VirtualWorld(World):
+    lead = 0
+
     def __init__(self, loop: _Loop, start: float, stand_in: object) -> None:
         self._loop = loop
         self._stand_in = stand_in
@@ -88,7 +90,7 @@ class VirtualWorld(World):
         return find() if self._stand_in is None else self._stand_in  # type: ignore[return-value]
 
     def join(self, job: "Future[T]") -> "asyncio.Future[T]":
-        return self._loop.busy_until(asyncio.wrap_future(job))
+        return self._loop.busy_until(super().join(job))
 
     def wait(self, flag: threading.Event, timeout: float | None) -> bool:
         """The thread counts as idle, so time jumps until the flag is set or the timeout is up."""
