@@ -1,7 +1,6 @@
 """A handler's tasks as the command line and the status page show them."""
 
 import math
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from cronroute.schedule import describe_cron
 from cronroute.schedule.zones import zone_name
 from cronroute.stores.source import resolve_store
 
-FAR_FUTURE = datetime(2200, 1, 1, tzinfo=UTC)
+FAR_FUTURE = 2**33  # in the year 2242
 
 
 class TaskView(NamedTuple):
@@ -40,20 +39,6 @@ async def overview(handler: CronHandler[Any], env: Any = None, recent: int = 1) 
     return [view_of(node, now, runs.get(node.name, [])) for node in nodes]
 
 
-def upcoming(
-    handler: CronHandler[Any], name: str, start: datetime, end: datetime
-) -> Iterator[datetime]:
-    """The instants, `start <= t < end`, at which a task is due by its own schedule or others'."""
-    handler.validate()
-    return _upcoming(handler._router.graph.named(name), start, end)
-
-
-def _upcoming(node: Node, start: datetime, end: datetime) -> Iterator[datetime]:
-    first, last = math.ceil(start.timestamp()), math.ceil(end.timestamp()) - 1
-    for instant in node.instants(first, last, forward=True):
-        yield datetime.fromtimestamp(instant, node.schedules[0].timezone)
-
-
 def view_of(node: Node, now: datetime, recent: list[Run]) -> TaskView:
     schedule = node.task.schedule
     events = tuple(f"{each.source} {each.name}" for each in node.task.listeners)
@@ -68,5 +53,8 @@ def view_of(node: Node, now: datetime, recent: list[Run]) -> TaskView:
         description = f"After {', '.join(node.after)}"
     else:
         description = f"On {', '.join(events)}" if events else "Only when fired"
-    next_run = next(_upcoming(node, now, FAR_FUTURE), None)
+    instant = next(node.instants(math.ceil(now.timestamp()), FAR_FUTURE, forward=True), None)
+    next_run = (
+        None if instant is None else datetime.fromtimestamp(instant, node.schedules[0].timezone)
+    )
     return TaskView(node.name, expression, description, zone, node.after, events, next_run, recent)

@@ -59,6 +59,9 @@ class _Loop(asyncio.SelectorEventLoop):
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         return self.busy_until(super().run_in_executor(executor, func, *args))
 
+    async def shutdown_default_executor(self, *_timeout: Any) -> None:
+        await super().shutdown_default_executor()  # a timeout would be up at once
+
     async def _make_subprocess_transport(self, *args: Any, **options: Any) -> Any:
         child = await super()._make_subprocess_transport(*args, **options)  # type: ignore[misc]
         self.clock.children.append(child)

@@ -132,14 +132,17 @@ def test_a_mailbox_on_a_real_imap_server(sh):
         with suppress(ConnectionRefusedError):
             return imaplib.IMAP4(HOST, port)
 
-    with wait_until(connect, "the IMAP server") as imap, tls_in_front_of(port, sh.folder) as tls:
+    with wait_until(connect, "the IMAP server") as imap:
         imap.login("u", "p")
         for head in ("Subject: Invoice 1", "Subject: Invoice 1", "From: a@example.com"):
             imap.append("INBOX", r"\Seen", None, f"{head}\r\n\r\nHello".encode())
+    with tls_in_front_of(port, sh.folder) as tls:
         login = {"IMAP_HOST": HOST, "IMAP_PORT": str(tls), "IMAP_USER": "u", "IMAP_PASSWORD": "p"}
         assert "CERTIFICATE_VERIFY_FAILED" in sh("cronroute fire main poll", 1, **login).stdout
         login["SSL_CERT_FILE"] = "cert.pem"
         assert poll(sh, **login) == ["filing Invoice 1"] * 2
         mend(sh)
         assert poll(sh, **login) == ["got Invoice 1", "got Invoice 1", "got None"]
+    with connect() as imap:  # anew: on Python 3.13 this server drops an idle connection
+        imap.login("u", "p")
         assert [imap.select(name)[1] for name in ("INBOX", "Handled")] == [[b"0"], [b"3"]]

@@ -12,6 +12,7 @@ from cronroute.errors import UnroutedTick, ValidationError
 from cronroute.hosts.cli import output
 from cronroute.hosts.cli.loading import BrokenApp, load_app
 from cronroute.hosts.cli.values import in_command_terms
+from cronroute.hosts.overview import FAR_FUTURE
 from cronroute.routing.handler import CronHandler
 from cronroute.routing.router import Router
 from cronroute.routing.triggers import Tick
@@ -19,7 +20,6 @@ from cronroute.schedule import Schedule, parse_cron
 from cronroute.schedule.compare import first_uncovered
 
 SAMPLE = 400  # runs of each task, and of each trigger, that are put to the router
-FOREVER = 2**33
 
 
 def check_command(args: Namespace) -> int:
@@ -78,7 +78,7 @@ def _lost_runs(router: Router, triggers: list[Schedule], now: int) -> Iterator[s
     for node in router.timed():
         if not (instants := samples.setdefault(node.schedules, set())):
             gaps = [first_uncovered(each, triggers, now) for each in node.schedules if triggers]
-            instants.update(islice(node.instants(now + 1, FOREVER, forward=True), SAMPLE))
+            instants.update(islice(node.instants(now + 1, FAR_FUTURE, forward=True), SAMPLE))
             instants.update(at for at in (*coming, *gaps) if at and node.is_due(at))
         lost = [instant for instant in instants if node.name not in run_at(instant)]
         when = " and ".join(map(str, node.schedules))

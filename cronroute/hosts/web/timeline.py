@@ -26,7 +26,7 @@ def outlook(nodes: Iterable[Node], now: datetime) -> Outlook:
     alike: dict[Timing, list[Node]] = {}
     for node in nodes:
         alike.setdefault(node.schedules, []).append(node)
-    start, end = math.ceil(now.timestamp()), int(FAR_FUTURE.timestamp())
+    start, end = math.ceil(now.timestamp()), FAR_FUTURE
     next_hour = int(now.timestamp()) - now.minute * 60 - now.second + HOUR
     known = _hours_from(next_hour)
     firsts, this_hour = [], 0
