@@ -69,10 +69,11 @@ class FieldReader:
             for number, name in enumerate(full_names, self.low)
             for spelling in (name, name[:3])
         }
+        self.numbers |= {str(n): n for n in range(self.low, min(self.high, 59) + 1)}
         self.is_day = unit in ("day", "weekday")
         self.picker = PICKERS.get(unit)
         self.items = Memo(self.read_item)
-        self.fields = Memo(self.read)
+        self.fields = Memo(self.read, 16_384)
 
     def refuse(self, text: str, why: str) -> InvalidCron:
         name = {"day": "day-of-month", "weekday": "day-of-week"}.get(self.unit, self.unit)
@@ -121,10 +122,9 @@ class FieldReader:
         if not typed.isascii():
             raise self.refuse(typed, "is not plain ASCII: retype its digits, dashes and stars")
         item = typed.upper()
-        kind, term = self.term(item)
-        if kind:
-            self.require(kind, item)
-            return 1 << term
+        if self.is_day and (term := self.term(item))[0]:
+            self.require(term[0], item)
+            return 1 << term[1]
         bits = self.read_range(item)
         if self.unit == "weekday":
             bits >>= self.dialect.sunday
@@ -188,7 +188,9 @@ class FieldReader:
         return int(text)
 
     def number(self, text: str, item: str) -> int:
-        number = int(text) if text.isdigit() else self.numbers.get(text)
+        if text in self.numbers:
+            return self.numbers[text]
+        number = int(text) if text.isdigit() else None
         if number is not None and self.low <= number <= self.high:
             return number
         if item[0] == "*" and item[1:].isdigit():
