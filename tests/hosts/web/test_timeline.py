@@ -4,7 +4,6 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from cronroute import CronHandler, Task
-from cronroute.hosts.overview import upcoming
 from cronroute.hosts.web import timeline
 from cronroute.routing.node import Node
 from tests.hosts.web.support import nothing
@@ -21,7 +20,11 @@ def test_it_agrees_with_listing_every_run(now, zone):
     start = datetime.fromisoformat(now)
     local = start.astimezone(ZoneInfo(zone))
     end = start + timedelta(days=2)
-    runs = {name: [t.timestamp() for t in upcoming(handler, name, start, end)] for name in tasks}
+    runs = {
+        name: [t.timestamp() for t in task.schedule.between(start, end)] if task.schedule else []
+        for name, task in handler.tasks.items()
+    }
+    runs["join"] = [t for t in runs["t0"] if t in runs["t1"]]
 
     outlook = timeline.outlook(nodes.values(), local)
     assert outlook.first == min((times[0], name) for name, times in runs.items() if times)
