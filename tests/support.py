@@ -8,7 +8,8 @@ import textwrap
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
-from cronroute import CronHandler, Task, Tick, TickFailed
+from cronroute import CronHandler, Task, Tick
+from cronroute.routing.report import report_of
 from cronroute.runtime.world import world
 from cronroute.stores import MemoryStore
 from cronroute.testing.virtual_time import run_virtual
@@ -62,13 +63,6 @@ def sleeper(seconds, result=None):
         return result
 
     return sleep
-
-
-async def report_of(call):
-    try:
-        return await call
-    except TickFailed as failed:
-        return failed.report
 
 
 async def run_one(fn, *middleware, **options):

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 from collections.abc import Coroutine
-from contextlib import suppress
 from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import count
@@ -14,7 +13,7 @@ from cronroute.routing.node import Bucket
 from cronroute.routing.pipeline import Pipeline
 from cronroute.routing.plan import Group
 from cronroute.routing.triggers import Tick
-from cronroute.runtime.tasks import cancel_and_wait
+from cronroute.runtime.tasks import call_on, cancel_and_wait
 from cronroute.runtime.world import world
 from cronroute.stores.source import StoreSource
 
@@ -86,8 +85,7 @@ class Runner:
             await self._drain(grace)
 
     def _changed(self, name: str) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._watch, name)
+        call_on(self._loop, self._watch, name)
 
     def _watch(self, name: str) -> None:
         node = self._router.graph.nodes.get(name)

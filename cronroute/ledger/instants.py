@@ -25,7 +25,7 @@ from cronroute.ledger.transactions import Steps
 from cronroute.stores.protocol import Change
 
 MISSED = str(Record(Status.MISSED, NOBODY))
-CLOCK_SKEW = 60  # seconds by which replicas' clocks may differ
+CLOCK_SKEW = 60  # seconds by which the clocks of replicas and schedulers may differ
 INTERRUPTED = (Status.LOST, Status.CANCELLED)
 TOO_OLD = Record(
     Status.SKIPPED, NOBODY, to_json({"reason": "too old: its record has been dropped"})

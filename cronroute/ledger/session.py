@@ -46,7 +46,7 @@ class Session(Transactions):
         self.id = f"{caller}-{round(ttl * 1000)}"
         self.key = session_key(self.id)
         self._is_open = False
-        self.on_lost: Callable[[Session], None] | None = None  # called from any thread
+        self.on_lost: Callable[[Session], object] | None = None  # called from any thread
         self._ttl = ttl
         self._world = world()
         self._context = copy_context()
@@ -115,8 +115,12 @@ class Session(Transactions):
             if backlog := self._spawn(self._persist(lasting)):
                 self._backlog.append(backlog)
         for _, persist, done in batch:
-            if not done.done():
-                done.set_result(None) if persist else done.set_exception(error)
+            if done.done():
+                continue
+            if persist:
+                done.set_result(None)
+            else:
+                done.set_exception(error)
 
     def enter(self) -> None:
         """Keep the session open until a matching `leave_after`."""
@@ -159,9 +163,8 @@ class Session(Transactions):
         self.on_lost = None
         self._heartbeat.cancel()
         self._sure_until = 0
-        if (
-            self._is_open and self.store.any_loop
-        ):  # other stores meter their writes, and the row expires anyway
+        # Other stores meter their writes, and the row expires anyway.
+        if self._is_open and self.store.any_loop:
             closing = [Change({}, {self.key: None}, {})]
             with suppress(StoreUnavailable):
                 await in_turn(self.store, lambda: ask(self.store, self.store.write(closing)))

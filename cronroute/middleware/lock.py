@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from cronroute.ledger.leases import Holder, Lease, lost
 from cronroute.ledger.session import DEFAULT_TTL, Session, new_id
 from cronroute.middleware.stack import CallNext, Middleware
 from cronroute.runtime.arguments import Duration, seconds
+from cronroute.runtime.tasks import call_on
 from cronroute.stores.protocol import Store
 from cronroute.stores.source import StoreSource, check_source, resolve_store
 
@@ -66,11 +67,7 @@ async def acquire_lock(
         if inside:
             interrupt.reschedule(0)
 
-    def on_lost(_: Session) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(interrupt_block)
-
-    session.on_lost = on_lost
+    session.on_lost = lambda _: call_on(loop, interrupt_block)
     try:
         lease = await holder.acquire(key, lock.wait)
         inside = True

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,6 +20,7 @@ from cronroute.routing.context import UNRECORDED, Context
 from cronroute.routing.plan import Group, Job
 from cronroute.routing.report import Run, Status
 from cronroute.routing.verdict import Settled, Verdict
+from cronroute.runtime.tasks import call_on
 
 if TYPE_CHECKING:
     from cronroute.routing.dispatch import Dispatch
@@ -97,8 +97,7 @@ class Guard:
             if task and any(claim.session is session for claim in self.claims[name]):
                 ctx._lock_lost = True
                 ctx.cancelled.set()
-                with suppress(RuntimeError):  # the loop has closed
-                    self._dispatch.loop.call_soon_threadsafe(self._cancel, name, task)
+                call_on(self._dispatch.loop, self._cancel, name, task)
 
     def _cancel(self, name: str, task: asyncio.Task[Any]) -> None:
         if name in self._running:

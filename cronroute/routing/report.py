@@ -1,6 +1,6 @@
 """What happened: one Run for each task, and a Report for each tick or event."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -82,6 +82,14 @@ class Report(Mapping[str, Run]):
         width = max((len(one_line(run.task)) for run in runs), default=0)
         lines = [f"{one_line(run.task):{width}}  {outcome(run)}" for run in runs]
         return "\n".join(lines) or "Nothing was due."
+
+
+async def report_of(call: Awaitable[Report]) -> Report:
+    """The call's report, failed or not. Each failure's traceback is already in the log."""
+    try:
+        return await call
+    except TickFailed as failed:
+        return failed.report
 
 
 def outcome(run: Run) -> str:

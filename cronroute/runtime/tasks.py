@@ -1,7 +1,7 @@
-"""Stopping asyncio tasks."""
+"""Stopping asyncio tasks, and reaching their loop from another thread."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -9,3 +9,12 @@ async def cancel_and_wait(tasks: Iterable["asyncio.Task[Any]"]) -> None:
     """Cancel those that still run, and let them clean up."""
     if running := [task for task in tasks if task.cancel()]:
         await asyncio.wait(running)
+
+
+def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> bool:
+    """Have the loop call it soon. False if the loop has closed."""
+    try:
+        loop.call_soon_threadsafe(callback, *args)
+    except RuntimeError:
+        return False
+    return True

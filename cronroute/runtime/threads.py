@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from functools import cache, partial
 from typing import Any, TypeVar
 
+from cronroute.runtime.tasks import call_on
+
 T = TypeVar("T")
 
 IDLE_SECONDS = 10
@@ -98,9 +100,7 @@ def _post(joined: "asyncio.Future[T]", job: "Future[T]") -> None:
         box.append((joined, job))
         if len(box) > 1:
             return
-    try:
-        loop.call_soon_threadsafe(_deliver, loop)
-    except RuntimeError:  # the loop has closed
+    if not call_on(loop, _deliver, loop):
         del _mail[loop]
 
 

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
+from cronroute.runtime.tasks import call_on
 from cronroute.runtime.world import WORLD, World
 
 T = TypeVar("T")
@@ -106,22 +107,15 @@ class VirtualWorld(World):
 
         def rest() -> None:
             self._loop.count_busy(-1)
-            flag.on_set = lambda: self._soon(wake)  # type: ignore[attr-defined]
+            flag.on_set = lambda: call_on(self._loop, wake)  # type: ignore[attr-defined]
             if flag.is_set():
                 wake()
             elif timeout is not None:
                 self._loop.call_later(timeout, wake)
 
-        if not flag.is_set() and asyncio._get_running_loop() is None and self._soon(rest):
+        if not flag.is_set() and asyncio._get_running_loop() is None and call_on(self._loop, rest):
             woken.wait()
         return flag.is_set()
-
-    def _soon(self, callback: Callable[[], object]) -> bool:
-        try:
-            self._loop.call_soon_threadsafe(callback)
-        except RuntimeError:  # the loop has closed
-            return False
-        return True
 
 
 def run_virtual(main: Coroutine[Any, Any, T], start: datetime, *, stand_in: object = None) -> T:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from datetime import UTC, datetime
 from typing import Any
 
-from cronroute.errors import TickFailed, ValidationError
+from cronroute.errors import ValidationError
 from cronroute.hosts.cli import output
 from cronroute.hosts.cli.loading import App, load_app, load_env
 from cronroute.hosts.cli.logs import set_up_logging
@@ -15,14 +15,14 @@ from cronroute.hosts.cli.runs import as_data, show_runs
 from cronroute.hosts.cli.signals import exit_on_signal, log, run_until_signal
 from cronroute.hosts.cli.storage import attach_store, store_name
 from cronroute.hosts.cli.values import read_time
-from cronroute.routing.report import Report
+from cronroute.ledger.instants import CLOCK_SKEW
+from cronroute.routing.report import Report, report_of
 from cronroute.routing.triggers import Tick
 from cronroute.runtime.arguments import seconds
 from cronroute.schedule import parse_cron
 from cronroute.schedule.zones import resolve_zone
 from cronroute.stores import MemoryStore
 
-CLOCK_SKEW = 60  # seconds by which a scheduler's clock may be ahead of this machine's
 OLDEST_JOB = datetime(2021, 1, 1, tzinfo=UTC)  # a name that ends in a date, 20270131, means 2008
 CANCELLING = "waiting for the cancelled tasks to end"
 
@@ -95,10 +95,7 @@ async def _prepare(app: App, args: Namespace) -> Any:
 
 
 async def _reported(call: Awaitable[Report], app: App, args: Namespace) -> Report:
-    try:
-        report = await call
-    except TickFailed as failure:  # each traceback is already in the log
-        report = failure.report
+    report = await report_of(call)
     runs = report.all_runs()
     if args.json:
         output.show_json([as_data(run) for run in runs])

@@ -7,9 +7,10 @@ import signal
 import threading
 import time
 from collections.abc import Coroutine
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
+
+from cronroute.runtime.tasks import call_on
 
 SIGNALS = signal.SIGINT, signal.SIGTERM
 ECHO = 0.1  # seconds in which a repeat is the same signal: `timeout` and wrappers send it twice
@@ -34,13 +35,13 @@ def run_until_signal(work: Coroutine[Any, Any, int], waiting: str, code: int | N
         nonlocal exit_code
         number = received.get()
         exit_code = 128 + number if code is None else code
-        _cancel(task)
+        call_on(task.get_loop(), task.cancel)
         time.sleep(ECHO)
         while not received.empty():
             received.get()
         log.info("%s; a second signal stops at once", waiting)
         exit_code = 128 + received.get()
-        _cancel(task)
+        call_on(task.get_loop(), task.cancel)
         time.sleep(LAST_WORDS)
         os._exit(exit_code)
 
@@ -55,8 +56,3 @@ def run_until_signal(work: Coroutine[Any, Any, int], waiting: str, code: int | N
     except asyncio.CancelledError:
         log.info("stopped")
         return exit_code or 0
-
-
-def _cancel(task: asyncio.Task[Any]) -> None:
-    with suppress(RuntimeError):  # the loop has closed
-        task.get_loop().call_soon_threadsafe(task.cancel)

@@ -16,13 +16,13 @@ from cronroute.errors import StoreUnavailable, UnroutedTick, ValidationError
 from cronroute.hosts.overview import overview
 from cronroute.hosts.web.messages import parse_json, read_body, reply
 from cronroute.hosts.web.site import Site
+from cronroute.ledger.instants import CLOCK_SKEW
 from cronroute.routing.report import Report, Run, Status
 from cronroute.routing.triggers import Tick
 from cronroute.schedule import parse_cron
 
 MOST_RUNS = 1000
 RUN_FILTERS = ("task", "status", "source", "since", "until", "cursor", "limit")
-CLOCK_SKEW = timedelta(minutes=1)
 
 
 async def tick(site: Site, request: Request) -> Response:
@@ -36,7 +36,7 @@ def _read_tick(site: Site, request: Request) -> Tick:
     vercel = headers.get("x-vercel-cron-schedule")
     at = _moment(query.get("at", headers.get("x-cloudscheduler-scheduletime")), "The tick's time")
     tick = Tick(at=at, cron=query.get("cron", vercel))
-    if tick.at - Tick().at > CLOCK_SKEW and _remembers_instants(site):
+    if (tick.at - Tick().at).total_seconds() > CLOCK_SKEW and _remembers_instants(site):
         raise ValidationError(
             f"The tick's time, {tick.at.isoformat()}, is in the future: running it now would use"
             " up that instant. To run a task now, fire it."

@@ -7,11 +7,11 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from cronroute.errors import TickFailed, ValidationError
+from cronroute.errors import ValidationError
 from cronroute.hosts.web.access import Access
 from cronroute.hosts.web.secrets import Redactor
 from cronroute.routing.handler import CronHandler
-from cronroute.routing.report import Report
+from cronroute.routing.report import Report, report_of
 
 
 @dataclass(repr=False)
@@ -32,14 +32,7 @@ class Site:
 
     async def run(self, call: Awaitable[Report]) -> Report:
         """The report, failed or not. The work goes on even if its request is cancelled."""
-
-        async def report() -> Report:
-            try:
-                return await call
-            except TickFailed as failed:
-                return failed.report
-
-        task = asyncio.create_task(report())
+        task = asyncio.create_task(report_of(call))
         self._running.add(task)  # the loop's own reference is weak
         task.add_done_callback(self._running.discard)
         return await asyncio.shield(task)
