@@ -30,7 +30,7 @@ from cronroute.schedule import (
 # These load on first use, so that `next_run` alone pays for no asyncio.
 _LAZY = {
     "schedule.builder": ("cron",),
-    "ledger.leases": ("Lease",),
+    "fleet.leases": ("Lease",),
     "middleware": (
         "CallNext",
         "Middleware",
@@ -41,16 +41,21 @@ _LAZY = {
         "with_retry",
         "with_timeout",
     ),
-    "routing.context": ("Context",),
-    "routing.handler": ("CronHandler",),
-    "routing.report": ("Report", "Run", "Status"),
-    "routing.task": ("Task",),
-    "routing.triggers": ("Event", "Tick"),
+    "core.context": ("Context",),
+    "handler": ("CronHandler",),
+    "core.report": ("Report", "Run", "Status"),
+    "core.task": ("Task",),
+    "core.triggers": ("Event", "Tick"),
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cronroute.ledger.leases import Lease
+    from cronroute.core.context import Context
+    from cronroute.core.report import Report, Run, Status
+    from cronroute.core.task import Task
+    from cronroute.core.triggers import Event, Tick
+    from cronroute.fleet.leases import Lease
+    from cronroute.handler import CronHandler
     from cronroute.middleware import (
         CallNext,
         Middleware,
@@ -61,11 +66,6 @@ if TYPE_CHECKING:
         with_retry,
         with_timeout,
     )
-    from cronroute.routing.context import Context
-    from cronroute.routing.handler import CronHandler
-    from cronroute.routing.report import Report, Run, Status
-    from cronroute.routing.task import Task
-    from cronroute.routing.triggers import Event, Tick
     from cronroute.schedule.builder import cron
 else:
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False  # importing typing would slow every start
 if TYPE_CHECKING:
-    from cronroute.routing.report import Report
+    from cronroute.core.report import Report
 
 
 class CronrouteError(Exception):

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 from cronroute import CronHandler, Task, Tick
-from cronroute.routing.report import report_of
-from cronroute.runtime.world import world
+from cronroute.core.report import report_of
+from cronroute.runtime.clock import clock
 from cronroute.stores import MemoryStore
 from cronroute.testing.virtual_time import run_virtual
 
@@ -38,7 +38,7 @@ def real(test):
 
 
 def elapsed():
-    return round(world().monotonic(), 3)
+    return round(clock().monotonic(), 3)
 
 
 def at(**offset):

@@ -12,7 +12,11 @@ from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import unquote_plus
 
+from cronroute.core.context import Env
+from cronroute.core.report import Report, one_line
+from cronroute.core.triggers import Event, Tick
 from cronroute.errors import TaskTimeout, ValidationError
+from cronroute.handler import CronHandler
 from cronroute.hosts.messages import (
     Message,
     PlatformEvent,
@@ -20,12 +24,8 @@ from cronroute.hosts.messages import (
     own_minute,
     raise_unless_handled,
 )
-from cronroute.ledger.rows import digest
-from cronroute.routing.context import Env
-from cronroute.routing.handler import CronHandler
-from cronroute.routing.report import Report, one_line
-from cronroute.routing.triggers import Event, Tick
-from cronroute.runtime.world import WORLD, World
+from cronroute.runtime.clock import CURRENT_CLOCK, Clock
+from cronroute.runtime.text import digest
 from cronroute.schedule import parse_cron
 
 T = TypeVar("T")
@@ -185,7 +185,7 @@ def _summary(reports: Iterable[Report]) -> dict[str, Any]:
     return {"runs": runs}
 
 
-class _Invocation(World):
+class _Invocation(Clock):
     """The real machine, noting each thread that a task runs in."""
 
     def __init__(self) -> None:
@@ -213,7 +213,7 @@ def _run(work: Callable[[], Awaitable[T]], context: Any) -> T:
     async def before_deadline() -> T:
         if context is None:
             return await work()
-        WORLD.set(invocation)
+        CURRENT_CLOCK.set(invocation)
         limit = remaining() - min(LONGEST_MARGIN, remaining() * MARGIN_SHARE)
         try:
             async with asyncio.timeout(limit) as deadline:

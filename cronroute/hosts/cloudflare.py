@@ -8,7 +8,10 @@ from datetime import UTC, datetime
 from typing import Any
 from uuid import uuid4
 
+from cronroute.core.context import Env
+from cronroute.core.triggers import Event, Tick
 from cronroute.errors import TickFailed
+from cronroute.handler import CronHandler
 from cronroute.hosts.messages import (
     Message,
     PlatformEvent,
@@ -16,10 +19,7 @@ from cronroute.hosts.messages import (
     own_minute,
     raise_unless_handled,
 )
-from cronroute.ledger.rows import digest
-from cronroute.routing.context import Env
-from cronroute.routing.handler import CronHandler
-from cronroute.routing.triggers import Event, Tick
+from cronroute.runtime.text import digest
 from cronroute.schedule import parse_cron
 
 BUSY_DELAY = 60  # seconds for each delivery so far: longer than a dead Worker's lease

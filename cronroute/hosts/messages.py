@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from cronroute.core.report import Report, explain, one_line
+from cronroute.core.triggers import Event
 from cronroute.errors import NotHandled, TickFailed
-from cronroute.routing.handler import CronHandler
-from cronroute.routing.report import Report, explain, one_line
-from cronroute.routing.triggers import Event
+from cronroute.handler import CronHandler
 
 log = logging.getLogger("cronroute")
 

@@ -4,14 +4,12 @@ import math
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from cronroute.routing import records
-from cronroute.routing.handler import CronHandler
-from cronroute.routing.node import Node
-from cronroute.routing.report import Run
-from cronroute.runtime.world import world
+from cronroute.core.report import Run
+from cronroute.core.view import TaskInfo
+from cronroute.handler import CronHandler
+from cronroute.runtime.clock import clock
 from cronroute.schedule import describe_cron
 from cronroute.schedule.zones import zone_name
-from cronroute.stores.source import resolve_store
 
 FAR_FUTURE = 2**33  # in the year 2242
 
@@ -30,16 +28,15 @@ class TaskView(NamedTuple):
 async def overview(handler: CronHandler[Any], env: Any = None, recent: int = 1) -> list[TaskView]:
     """Each task, with up to `recent` of its latest runs if the handler has a store."""
     handler.validate()
-    nodes = list(handler._router.graph.nodes.values())
+    nodes = handler.view.tasks()
     runs = {}
     if handler.store is not None and recent:
-        store = resolve_store(handler.store, env)
-        runs = await records.latest_of_each(store, [node.name for node in nodes], recent)
-    now = datetime.fromtimestamp(world().time(), UTC)
+        runs = await handler.latest_runs([node.name for node in nodes], recent, env=env)
+    now = datetime.fromtimestamp(clock().time(), UTC)
     return [view_of(node, now, runs.get(node.name, [])) for node in nodes]
 
 
-def view_of(node: Node, now: datetime, recent: list[Run]) -> TaskView:
+def view_of(node: TaskInfo, now: datetime, recent: list[Run]) -> TaskView:
     schedule = node.task.schedule
     events = tuple(f"{each.source} {each.name}" for each in node.task.listeners)
     expression = zone = None

@@ -9,12 +9,12 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
-from cronroute.routing.node import Bucket
-from cronroute.routing.pipeline import Pipeline
-from cronroute.routing.plan import Group
-from cronroute.routing.triggers import Tick
+from cronroute.core.node import Bucket
+from cronroute.core.pipeline import Pipeline
+from cronroute.core.plan import Group
+from cronroute.core.triggers import Tick
+from cronroute.runtime.clock import clock
 from cronroute.runtime.tasks import call_on, cancel_and_wait
-from cronroute.runtime.world import world
 from cronroute.stores.source import StoreSource
 
 ON_TIME = 5  # seconds late that an instant may be before it counts as missed
@@ -91,14 +91,14 @@ class Runner:
         node = self._router.graph.nodes.get(name)
         self._catch_up.served_since.pop(name, None)
         if node and node.schedules:
-            now = self._catch_up.served_since[name] = math.floor(world().time())
+            now = self._catch_up.served_since[name] = math.floor(clock().time())
             self._catch_up.behind.add(name)
             if node.bucket:
                 self._agenda.add(node.bucket, now)
         self._alarm.set()
 
     def _now(self) -> float:
-        return world().time() + world().lead
+        return clock().time() + clock().lead
 
     async def _keep_time(self, until: float) -> None:
         last = self._now()
@@ -119,7 +119,7 @@ class Runner:
 
     async def _sleep(self, until: float) -> None:
         await asyncio.sleep(0)  # what has just been started goes first
-        timer = self._loop.call_later(world().timer_for(until - self._now()), self._alarm.set)
+        timer = self._loop.call_later(clock().timer_for(until - self._now()), self._alarm.set)
         try:
             await self._alarm.wait()
         finally:
@@ -139,7 +139,7 @@ class Runner:
 
     async def _look_for_overdue(self) -> None:
         try:
-            now = math.floor(world().time())
+            now = math.floor(clock().time())
             if overdue := await self._catch_up.overdue(self._store, self._env, now):
                 self._spawn(self._dispatch({}, overdue))
         except Exception:

@@ -9,7 +9,7 @@ from cronroute.middleware.stack import CallNext, Middleware, Policy
 from cronroute.runtime.arguments import Duration, seconds
 
 if TYPE_CHECKING:
-    from cronroute.routing.context import Context
+    from cronroute.core.context import Context
 
 
 def with_jitter(max_delay: Duration) -> Middleware:

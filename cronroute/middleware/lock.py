@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cronroute.errors import ValidationError
-from cronroute.ledger.leases import Holder, Lease, lost
-from cronroute.ledger.session import DEFAULT_TTL, Session, new_id
+from cronroute.fleet.leases import Holder, Lease, lost
+from cronroute.fleet.session import DEFAULT_TTL, Session, new_id
 from cronroute.middleware.stack import CallNext, Middleware
 from cronroute.runtime.arguments import Duration, seconds
 from cronroute.runtime.tasks import call_on
@@ -16,7 +16,7 @@ from cronroute.stores.protocol import Store
 from cronroute.stores.source import StoreSource, check_source, resolve_store
 
 if TYPE_CHECKING:
-    from cronroute.routing.context import Context
+    from cronroute.core.context import Context
 
 
 def with_lock(

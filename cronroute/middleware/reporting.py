@@ -10,7 +10,7 @@ from cronroute.errors import ValidationError
 from cronroute.middleware.stack import CallNext, Middleware
 
 if TYPE_CHECKING:
-    from cronroute.routing.context import Context
+    from cronroute.core.context import Context
 
 Reporter = Callable[[BaseException, "Context[Any]"], object]
 

@@ -12,7 +12,7 @@ from cronroute.middleware.stack import CallNext, Middleware, Policy, is_async
 from cronroute.runtime.arguments import Duration, count, seconds
 
 if TYPE_CHECKING:
-    from cronroute.routing.context import Context
+    from cronroute.core.context import Context
 
 RetryOn = (
     type[BaseException] | UnionType | Iterable[type[BaseException]] | Callable[[Exception], object]

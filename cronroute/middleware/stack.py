@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from cronroute.errors import ValidationError
 
 if TYPE_CHECKING:
-    from cronroute.routing.context import Context
+    from cronroute.core.context import Context
 
 CallNext = Callable[["Context[Any]"], Awaitable[Any]]
 Middleware = Callable[["Context[Any]", CallNext], Awaitable[Any]]

@@ -11,7 +11,7 @@ from typing import Any
 
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.runtime.arguments import count
-from cronroute.runtime.world import world
+from cronroute.runtime.clock import clock
 from cronroute.stores.protocol import CALL_LIMIT, DEFAULT_KEEP, Change, Scan
 
 Folder = dict[str, tuple[str, float | None]]  # a row's name: its value, and when it expires
@@ -53,7 +53,7 @@ class _Write:
 
 
 def _rest(folder: str) -> float:
-    age = world().monotonic() - _written.get(folder, -math.inf)
+    age = clock().monotonic() - _written.get(folder, -math.inf)
     return _WRITE_GAP + _POLL - age if 0 <= age < _WRITE_GAP else 0
 
 
@@ -99,7 +99,7 @@ class KVStore:
         _waiting.append(mine)
         try:
             while mine.outcome is None:
-                mine.awaited_at = world().monotonic()
+                mine.awaited_at = clock().monotonic()
                 await asyncio.sleep(mine.rest())
                 async with _one_at_a_time():
                     # Calls that waited for the same folder share one write to it.
@@ -131,7 +131,7 @@ class KVStore:
     async def _load(self, keys: Iterable[str]) -> dict[str, Folder]:
         folders = list(dict.fromkeys(map(_folder, keys)))
         texts = await _all(_result(self._binding.get(_kv_key(folder))) for folder in folders)
-        now = world().time()
+        now = clock().time()
         return {
             folder: {
                 name: (value, expires)
@@ -152,7 +152,7 @@ class KVStore:
             await asyncio.sleep(too_soon)
             await _result(self._put(key, rows))
         finally:
-            now = world().monotonic()
+            now = clock().monotonic()
             _written.pop(folder, None)
             _written[folder] = now
             while not 0 <= now - _written[oldest := next(iter(_written))] < _WRITE_GAP:
@@ -164,7 +164,7 @@ class KVStore:
         text = json.dumps(rows, separators=(",", ":"))
         last = max(math.inf if expires is None else expires for _, expires in rows.values())
         if last < math.inf:
-            ttl = max(_SHORTEST_TTL, math.ceil(last - world().time()))
+            ttl = max(_SHORTEST_TTL, math.ceil(last - clock().time()))
             try:
                 return self._binding.put(key, text, expirationTtl=ttl)
             except TypeError:
@@ -175,7 +175,7 @@ class KVStore:
 @asynccontextmanager
 async def _one_at_a_time() -> AsyncIterator[None]:
     # Polled, since an asyncio.Lock belongs to one loop, and a Worker can end without releasing it.
-    while (holder := _turn.setdefault("holder", mine := [world().monotonic()])) is not mine:
+    while (holder := _turn.setdefault("holder", mine := [clock().monotonic()])) is not mine:
         if _is_abandoned(holder[0]):
             _turn.clear()
         await asyncio.sleep(_POLL)
@@ -187,7 +187,7 @@ async def _one_at_a_time() -> AsyncIterator[None]:
 
 
 def _is_abandoned(since: float) -> bool:
-    return abs(world().monotonic() - since) > 2 * CALL_LIMIT
+    return abs(clock().monotonic() - since) > 2 * CALL_LIMIT
 
 
 async def _all(calls: Iterable[Any]) -> list[Any]:
@@ -231,5 +231,5 @@ def _apply(folders: dict[str, Folder], change: Change) -> bool:
             folders[folder].pop(name, None)
         else:
             ttl = change.ttl.get(key)
-            folders[folder][name] = (value, None if ttl is None else world().time() + ttl)
+            folders[folder][name] = (value, None if ttl is None else clock().time() + ttl)
     return True

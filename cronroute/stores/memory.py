@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
 
 from cronroute.runtime.arguments import count
-from cronroute.runtime.world import world
+from cronroute.runtime.clock import clock
 from cronroute.stores.protocol import DEFAULT_KEEP, Change, Scan
 
 
@@ -74,7 +74,7 @@ class MemoryStore:
                 del self._folders[folder]
 
     def _expire(self) -> float:
-        now = world().monotonic()
+        now = clock().monotonic()
         if len(self._expiring) > 2 * len(self._expiry) + 64:  # mostly rows since rewritten
             self._expiring = [(at, key) for key, at in self._expiry.items()]
             heapify(self._expiring)

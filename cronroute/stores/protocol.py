@@ -1,6 +1,6 @@
 """What a store is: a sorted map of text with compare-and-swap and expiry.
 
-Claims, leases and history are written once, on top of this, in `cronroute.ledger`.
+Claims, leases and history are written once, on top of this, in `cronroute.fleet`.
 Keys are printable ASCII, shaped "folder/name" with a single slash. Values are ASCII text.
 """
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cronroute.errors import StoreUnavailable, ValidationError
-from cronroute.runtime.world import world
+from cronroute.runtime.clock import clock
 from cronroute.stores.protocol import Store
 
 StoreSource = Store | Callable[[Any], Store]
@@ -41,4 +41,4 @@ def resolve_store(source: StoreSource, env: Any) -> Store:
             )
         return store  # type: ignore[no-any-return]
 
-    return world().store(find)
+    return clock().store(find)

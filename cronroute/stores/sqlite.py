@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.runtime.arguments import count
+from cronroute.runtime.clock import HAS_THREADS
 from cronroute.runtime.threads import Threads
-from cronroute.runtime.world import HAS_THREADS
 from cronroute.stores.protocol import CALL_LIMIT, DEFAULT_KEEP
 from cronroute.stores.sql import Rows, SQLStore, Statement
 

@@ -12,11 +12,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from cronroute.routing.context import Context
-from cronroute.routing.handler import CronHandler
-from cronroute.routing.task import Task
-from cronroute.routing.triggers import Tick
-from cronroute.runtime.world import HAS_THREADS
+from cronroute.core.context import Context
+from cronroute.core.task import Task
+from cronroute.core.triggers import Tick
+from cronroute.handler import CronHandler
+from cronroute.runtime.clock import HAS_THREADS
 from cronroute.stores import Change, Scan, Store
 
 _Check = Callable[[Any, Store], Coroutine[Any, Any, None]]

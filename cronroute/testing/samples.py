@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import quote_plus
 from uuid import uuid4
 
-from cronroute.routing.triggers import Tick
+from cronroute.core.triggers import Tick
 
 When = datetime | str | None
 Json = dict[str, Any]

@@ -4,10 +4,10 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from cronroute.core.report import Run
 from cronroute.errors import ValidationError
+from cronroute.handler import CronHandler
 from cronroute.hosts.runner import Runner
-from cronroute.routing.handler import CronHandler
-from cronroute.routing.report import Run
 from cronroute.stores.memory import MemoryStore
 from cronroute.testing.virtual_time import run_virtual
 

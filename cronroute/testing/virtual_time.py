@@ -11,8 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
+from cronroute.runtime.clock import CURRENT_CLOCK, Clock
 from cronroute.runtime.tasks import call_on
-from cronroute.runtime.world import WORLD, World
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class _Loop(asyncio.SelectorEventLoop):
         return child
 
 
-class VirtualWorld(World):
+class VirtualClock(Clock):
     lead = 0
 
     def __init__(self, loop: _Loop, start: float, stand_in: object) -> None:
@@ -124,7 +124,7 @@ def run_virtual(main: Coroutine[Any, Any, T], start: datetime, *, stand_in: obje
     def run() -> T:
         loop = _Loop()
         at = (start if start.tzinfo else start.replace(tzinfo=UTC)).timestamp()
-        WORLD.set(VirtualWorld(loop, at, stand_in))
+        CURRENT_CLOCK.set(VirtualClock(loop, at, stand_in))
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             return runner.run(main)
 

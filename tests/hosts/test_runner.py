@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from cronroute import CronHandler, Task, ValidationError
-from cronroute.runtime.world import world
+from cronroute.runtime.clock import clock
 from cronroute.stores import MemoryStore
 from tests.support import (
     HOURLY,
@@ -154,7 +154,7 @@ async def test_a_clock_that_steps_forward_is_downtime():
     handler = CronHandler(tasks, store=MemoryStore())
     async with serving(handler):
         await minutes(0.5)
-        world().offset += 150
+        clock().offset += 150
         await minutes(0.6)
     assert await past(handler, "a") == [(1, "missed"), (2, "missed"), (3, OK)]
     assert await past(handler, "b") == [(2, OK)]
@@ -166,7 +166,7 @@ async def test_a_clock_that_steps_back_repeats_nothing_and_goes_on():
     task = Task(lambda ctx: ran.append(ctx.scheduled_at.minute), MINUTELY)
     async with serving(CronHandler({"a": task}, store=MemoryStore())):
         await minutes(2.5)
-        world().offset -= 300
+        clock().offset -= 300
         await minutes(7)
     assert ran == [1, 2, 59, 0, 3, 4]
 
@@ -194,7 +194,7 @@ async def test_on_the_real_clock_it_is_never_early():
     lateness, done = [], threading.Event()
 
     async def note(ctx):
-        lateness.append(world().time() - ctx.scheduled_at.timestamp())
+        lateness.append(clock().time() - ctx.scheduled_at.timestamp())
         if len(lateness) == 2:
             done.set()
 

@@ -5,7 +5,7 @@ import sqlite3
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
-from cronroute.runtime.world import world
+from cronroute.runtime.clock import clock
 from cronroute.testing.virtual_time import run_virtual
 
 
@@ -60,7 +60,7 @@ class KVBinding:
 
     async def _write(self, key):
         await self._travel(key)
-        now = world().monotonic()
+        now = clock().monotonic()
         if now - self.written.get(key, -1) < 1:
             raise RuntimeError("KV PUT failed: 429 Too Many Requests")
         self.written[key] = now

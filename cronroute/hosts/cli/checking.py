@@ -8,14 +8,14 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+from cronroute.core.triggers import Tick
+from cronroute.core.view import HandlerView
 from cronroute.errors import UnroutedTick, ValidationError
+from cronroute.handler import CronHandler
 from cronroute.hosts.cli import output
 from cronroute.hosts.cli.loading import BrokenApp, load_app
 from cronroute.hosts.cli.values import in_command_terms
 from cronroute.hosts.overview import FAR_FUTURE
-from cronroute.routing.handler import CronHandler
-from cronroute.routing.router import Router
-from cronroute.routing.triggers import Tick
 from cronroute.schedule import Schedule, parse_cron
 from cronroute.schedule.compare import first_uncovered
 
@@ -49,33 +49,33 @@ def _problems(handler: CronHandler[Any], given: list[Schedule], now: int) -> Ite
         return
     if not handler.tasks:
         yield "The handler has no tasks. Import the modules that add them, or use discover()."
-    router, routed = handler._router, []
+    view, routed = handler.view, []
     for trigger in dict.fromkeys(given):
         try:
-            router.route(Tick(at=next(trigger.iter(), None), cron=trigger))
+            view.would_run(Tick(at=next(trigger.iter(), None), cron=trigger))
             routed.append(trigger)
         except UnroutedTick as error:
-            if handler._on_no_match is None:
+            if not view.accepts_any_tick:
                 yield str(error)
-    if given and not set(router.drivers.schedules or router.graph.buckets) <= set(routed):
-        for driver in router.drivers.schedules:
+    if given and not set(view.tick_schedules) <= set(routed):
+        for driver in view.drivers:
             if driver not in routed:
                 yield f"driven_by lists {str(driver)!r}, which is not among the triggers."
-        yield from _lost_runs(router, routed, now)
+        yield from _lost_runs(view, routed, now)
 
 
-def _lost_runs(router: Router, triggers: list[Schedule], now: int) -> Iterator[str]:
+def _lost_runs(view: HandlerView, triggers: list[Schedule], now: int) -> Iterator[str]:
     """Asks the router, since one task's tick can also run those that `after` joins to it."""
 
     @cache
     def run_at(instant: int) -> set[str]:
         at = datetime.fromtimestamp(instant, UTC)
         ticks = (Tick(at=at, cron=each) for each in triggers if each.matches_timestamp(instant))
-        return {job.node.name for t in ticks for group in router.route(t).groups for job in group}
+        return {name for tick in ticks for name in view.would_run(tick)}
 
     coming = [int(run.timestamp()) for each in triggers for run in islice(each.iter(), SAMPLE)]
     samples: dict[tuple[Schedule, ...], set[int]] = {}
-    for node in router.timed():
+    for node in (node for node in view.tasks() if node.schedules):
         if not (instants := samples.setdefault(node.schedules, set())):
             gaps = [first_uncovered(each, triggers, now) for each in node.schedules if triggers]
             instants.update(islice(node.instants(now + 1, FAR_FUTURE, forward=True), SAMPLE))
@@ -101,6 +101,6 @@ def triggers_command(args: Namespace) -> int:
     output.show(*proposed)
     if not proposed:
         output.note("No task has a schedule.")
-    elif set(schedules) != set(handler._router.drivers.schedules or handler._router.graph.buckets):
+    elif set(schedules) != set(handler.view.tick_schedules):
         output.note(f"These are in UTC. Give the handler driven_by={json.dumps(driven_by)}.")
     return output.OK

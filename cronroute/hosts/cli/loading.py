@@ -13,9 +13,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import cronroute
+from cronroute.core.report import explain
 from cronroute.errors import CronrouteError, ValidationError
-from cronroute.routing.handler import CronHandler
-from cronroute.routing.report import explain
+from cronroute.handler import CronHandler
 
 _MACHINERY = (f"{Path(cronroute.__file__).parent}{os.sep}", importlib.__file__, "<frozen ")
 _FORMS = "Give a module or a file, as in shop.jobs, shop.jobs:handler or jobs.py:handler."

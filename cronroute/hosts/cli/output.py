@@ -48,7 +48,7 @@ def flush() -> None:
 def plain(text: str) -> str:
     if text.isprintable():  # the usual case is spared the import
         return text
-    from cronroute.routing.report import one_line
+    from cronroute.core.report import one_line
 
     return one_line(text)
 

@@ -7,6 +7,8 @@ from collections.abc import Awaitable
 from datetime import UTC, datetime
 from typing import Any
 
+from cronroute.core.report import Report, report_of
+from cronroute.core.triggers import CLOCK_SKEW, Tick
 from cronroute.errors import ValidationError
 from cronroute.hosts.cli import output
 from cronroute.hosts.cli.loading import App, load_app, load_env
@@ -15,9 +17,6 @@ from cronroute.hosts.cli.runs import as_data, show_runs
 from cronroute.hosts.cli.signals import exit_on_signal, log, run_until_signal
 from cronroute.hosts.cli.storage import attach_store, store_name
 from cronroute.hosts.cli.values import read_time
-from cronroute.ledger.instants import CLOCK_SKEW
-from cronroute.routing.report import Report, report_of
-from cronroute.routing.triggers import Tick
 from cronroute.runtime.arguments import seconds
 from cronroute.schedule import parse_cron
 from cronroute.schedule.zones import resolve_zone
@@ -68,7 +67,7 @@ def fire_command(args: Namespace) -> int:
             f"--payload is not JSON ({error}). Quote it for the shell, as in '{{\"id\": 7}}'."
         ) from None
     app = _load(args)
-    app.handler._router.graph.named(args.task)
+    app.handler.view.task(args.task)
 
     async def deliver() -> int:
         env = await _prepare(app, args)

@@ -6,8 +6,8 @@ from dataclasses import fields
 from datetime import tzinfo
 from typing import Any
 
+from cronroute.core.report import Run, outcome
 from cronroute.hosts.cli import output
-from cronroute.routing.report import Run, outcome
 
 _FIELDS = [field.name for field in fields(Run) if field.name not in ("error", "cursor")]
 

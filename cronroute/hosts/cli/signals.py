@@ -13,8 +13,10 @@ from typing import Any
 from cronroute.runtime.tasks import call_on
 
 SIGNALS = signal.SIGINT, signal.SIGTERM
-ECHO = 0.1  # seconds in which a repeat is the same signal: `timeout` and wrappers send it twice
-LAST_WORDS = 0.5  # seconds to record the cancelled runs and free their locks, after a second one
+# Seconds in which a repeat is the same signal: `timeout` and other wrappers send it twice.
+DUPLICATE_SIGNAL_WINDOW = 0.1
+# Seconds to record the cancelled runs and free their locks, after a second signal.
+FORCED_EXIT_DELAY = 0.5
 
 log = logging.getLogger("cronroute.cli")
 
@@ -36,13 +38,13 @@ def run_until_signal(work: Coroutine[Any, Any, int], waiting: str, code: int | N
         number = received.get()
         exit_code = 128 + number if code is None else code
         call_on(task.get_loop(), task.cancel)
-        time.sleep(ECHO)
+        time.sleep(DUPLICATE_SIGNAL_WINDOW)
         while not received.empty():
             received.get()
         log.info("%s; a second signal stops at once", waiting)
         exit_code = 128 + received.get()
         call_on(task.get_loop(), task.cancel)
-        time.sleep(LAST_WORDS)
+        time.sleep(FORCED_EXIT_DELAY)
         os._exit(exit_code)
 
     async def watched() -> int:

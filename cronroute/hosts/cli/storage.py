@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from cronroute.errors import StoreUnavailable, ValidationError
+from cronroute.handler import CronHandler
 from cronroute.hosts.cli.arguments import STORE_VARIABLE
 from cronroute.hosts.cli.loading import App, globals_of
-from cronroute.routing.handler import CronHandler
 from cronroute.stores import Change, RedisStore, SQLiteStore, Store
 from cronroute.stores.source import resolve_store
 

@@ -74,7 +74,7 @@ async def _history(app: App, args: Namespace) -> int:
     )
     # A task that has been removed still has its history.
     if args.task is not None and not await handler.history(args.task, limit=1, env=env):
-        handler._router.graph.named(args.task)
+        handler.view.task(args.task)
     if args.json:
         output.show_json([as_data(run) for run in runs])
     elif runs:

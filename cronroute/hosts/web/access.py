@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from cronroute.runtime.world import world
+from cronroute.runtime.clock import clock
 
 SESSION_SECONDS = 12 * 3600
 CHALLENGE = {"WWW-Authenticate": "Bearer"}
@@ -41,7 +41,7 @@ class Access:
         expiry, _, origin = session.partition(".")
         # The origin is the one seen at sign-in, so no proxy's idea of the host matters.
         foreign = "origin" in request.headers and not same(origin, self._origin(request))
-        return None if foreign or int(expiry) <= world().time() else self._sign("csrf", session)
+        return None if foreign or int(expiry) <= clock().time() else self._sign("csrf", session)
 
     def _origin(self, request: Request) -> str:
         return self._sign("origin", request.headers.get("origin", ""))[:16]
@@ -62,7 +62,7 @@ class Access:
             raise HTTPException(403, "This didn't come from the status page. Reload the page.")
 
     def sign_in(self, request: Request, response: Response) -> None:
-        session = f"{int(world().time()) + SESSION_SECONDS}.{self._origin(request)}"
+        session = f"{int(clock().time()) + SESSION_SECONDS}.{self._origin(request)}"
         value = f"{session}.{self._sign('session', session)}"
         self._set_cookie(request, response, value, SESSION_SECONDS)
 

@@ -12,13 +12,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from cronroute.core.report import Report, Run, Status
+from cronroute.core.triggers import CLOCK_SKEW, Tick
 from cronroute.errors import StoreUnavailable, UnroutedTick, ValidationError
 from cronroute.hosts.overview import overview
 from cronroute.hosts.web.messages import parse_json, read_body, reply
 from cronroute.hosts.web.site import Site
-from cronroute.ledger.instants import CLOCK_SKEW
-from cronroute.routing.report import Report, Run, Status
-from cronroute.routing.triggers import Tick
 from cronroute.schedule import parse_cron
 
 MOST_RUNS = 1000
@@ -51,14 +50,13 @@ def _read_tick(site: Site, request: Request) -> Tick:
 
 
 def _remembers_instants(site: Site) -> bool:
-    nodes = list(site.handler._router.graph.nodes.values())
-    return site.handler.store is not None or any(node.locks for node in nodes)
+    return site.handler.store is not None or site.handler.view.has_locks
 
 
 async def fire(site: Site, request: Request) -> Response:
     name = request.path_params.get("task_name", request.query_params.get("task", ""))
     with _blame_request(404):
-        site.handler._router.graph.named(name)
+        site.handler.view.task(name)
     body = await read_body(request, site.max_body)
     payload = parse_json(body) if body.strip() else None
     report = await site.run(site.handler.fire(name, payload, env=site.env))

@@ -13,13 +13,13 @@ from starlette.routing import Route
 from starlette.types import Lifespan
 
 from cronroute.errors import StoreUnavailable, ValidationError
+from cronroute.handler import CronHandler
 from cronroute.hosts.web import api, page
 from cronroute.hosts.web.access import Access
 from cronroute.hosts.web.messages import reply
 from cronroute.hosts.web.secrets import Redactor, check_secret
 from cronroute.hosts.web.site import Site
 from cronroute.hosts.web.webhooks import Webhook, receive
-from cronroute.routing.handler import CronHandler
 from cronroute.runtime.arguments import count
 
 View = Callable[[Site, Request], Awaitable[Response]]

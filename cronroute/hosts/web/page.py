@@ -14,20 +14,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from cronroute.core.report import Status
+from cronroute.core.view import TaskInfo
 from cronroute.errors import StoreUnavailable
 from cronroute.hosts.overview import view_of
 from cronroute.hosts.web import timeline
 from cronroute.hosts.web.access import CHALLENGE
 from cronroute.hosts.web.messages import form_pairs, read_body
 from cronroute.hosts.web.site import Site
-from cronroute.ledger.history import read_latest
-from cronroute.routing.node import Node
-from cronroute.routing.records import latest_of_each
-from cronroute.routing.report import Status
-from cronroute.runtime.world import world
+from cronroute.runtime.clock import clock
 from cronroute.schedule.zones import zone_name
-from cronroute.stores.protocol import Store
-from cronroute.stores.source import resolve_store
 
 PAGE_SIZE = 50
 RECENT = 10
@@ -47,12 +43,13 @@ async def status(site: Site, request: Request) -> Response:
         return _sign_in_form()
     handler = site.handler
     site.validate()
-    nodes = dict(handler._router.graph.nodes)
-    now = datetime.fromtimestamp(world().time(), handler.timezone)
+    nodes = {node.name: node for node in handler.view.tasks()}
+    now = datetime.fromtimestamp(clock().time(), handler.timezone)
     outage = None
     try:
-        store = None if handler.store is None else resolve_store(handler.store, site.env)
-        table = await _table(nodes, store, request.query_params, now)
+        table = await _table(
+            nodes, None if handler.store is None else site, request.query_params, now
+        )
     except StoreUnavailable as error:
         outage, table = str(error), await _table(nodes, None, request.query_params, now)
     return _render(
@@ -69,11 +66,11 @@ async def status(site: Site, request: Request) -> Response:
 
 
 async def _table(
-    nodes: dict[str, Node], store: Store | None, query: Mapping[str, str], now: datetime
+    nodes: dict[str, TaskInfo], site: Site | None, query: Mapping[str, str], now: datetime
 ) -> dict[str, Any]:
     """Of most tasks it reads one status. Only those on this page are described."""
-    latest = {} if store is None else await read_latest(store, list(nodes), 1)
-    states = {name: STATES.get(last[0].record.status) for name, last in latest.items() if last}
+    latest = {} if site is None else await site.handler.latest_runs(nodes, env=site.env)
+    states = {name: STATES.get(last[0].status) for name, last in latest.items() if last}
     search, show = query.get("q", "").strip(), query.get("show", "")
     found = [name for name in nodes if show in ("", states.get(name))]
     for word in search.casefold().split():
@@ -83,9 +80,9 @@ async def _table(
     asked = query.get("page", "")[:9]
     page = min(max(1, int(asked) if asked.isdecimal() else 1), pages)
     names = found[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]
-    recent = {} if store is None else await latest_of_each(store, names, RECENT)
+    recent = {} if site is None else await site.handler.latest_runs(names, RECENT, env=site.env)
     return {
-        "with_runs": store is not None,
+        "with_runs": site is not None,
         "states": Counter(states.values()),
         "rows": [
             (view_of(nodes[name], now, recent.get(name, [])), timeline.quarters(nodes[name], now))

@@ -10,8 +10,8 @@ from dataclasses import replace
 from urllib.parse import quote, quote_plus
 from weakref import WeakSet
 
+from cronroute.core.report import LONGEST_REASON, Run
 from cronroute.errors import RecordedError, ValidationError
-from cronroute.routing.report import LONGEST_REASON, Run
 
 HIDDEN = "[hidden]"
 SHORT = 8  # a shorter secret is hidden only as a whole word, or it would shred ordinary text

@@ -7,11 +7,11 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from cronroute.core.report import Report, report_of
 from cronroute.errors import ValidationError
+from cronroute.handler import CronHandler
 from cronroute.hosts.web.access import Access
 from cronroute.hosts.web.secrets import Redactor
-from cronroute.routing.handler import CronHandler
-from cronroute.routing.report import Report, report_of
 
 
 @dataclass(repr=False)

@@ -7,8 +7,8 @@ from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
+from cronroute.core.view import TaskInfo
 from cronroute.hosts.overview import FAR_FUTURE
-from cronroute.routing.node import Node
 from cronroute.schedule import Schedule
 
 HOUR = 3600
@@ -22,8 +22,8 @@ class Outlook(NamedTuple):
     hours: list[tuple[datetime | None, int]]  # tasks due in the rest of this hour, then in 24 more
 
 
-def outlook(nodes: Iterable[Node], now: datetime) -> Outlook:
-    alike: dict[Timing, list[Node]] = {}
+def outlook(nodes: Iterable[TaskInfo], now: datetime) -> Outlook:
+    alike: dict[Timing, list[TaskInfo]] = {}
     for node in nodes:
         alike.setdefault(node.schedules, []).append(node)
     start, end = math.ceil(now.timestamp()), FAR_FUTURE
@@ -45,12 +45,12 @@ def outlook(nodes: Iterable[Node], now: datetime) -> Outlook:
     return Outlook(min(firsts, default=None), hours)
 
 
-def quarters(node: Node, now: datetime) -> bytes:
+def quarters(node: TaskInfo, now: datetime) -> bytes:
     """Which of the next 96 quarter hours hold a run."""
     return _slots(node, math.ceil(now.timestamp()), HOUR // 4)
 
 
-def _slots(node: Node, start: int, width: int) -> bytes:
+def _slots(node: TaskInfo, start: int, width: int) -> bytes:
     """The numbers of the day's slots that hold a run. It leaps over all but a slot's first."""
     slots, at = bytearray(), start
     while (instant := _first(node, at, start + DAY)) is not None:
@@ -59,7 +59,7 @@ def _slots(node: Node, start: int, width: int) -> bytes:
     return bytes(slots)
 
 
-def _first(node: Node, start: int, end: int) -> int | None:
+def _first(node: TaskInfo, start: int, end: int) -> int | None:
     return next(node.instants(start, end - 1, forward=True), None)
 
 

@@ -16,7 +16,7 @@ from cronroute.hosts.web.access import same
 from cronroute.hosts.web.messages import Delivery, form_pairs, parse_form, parse_json, reply
 from cronroute.hosts.web.secrets import check_secret
 from cronroute.runtime.arguments import Duration, seconds
-from cronroute.runtime.world import world
+from cronroute.runtime.clock import clock
 
 __all__ = ["github", "hmac", "linear", "shopify", "slack", "stripe", "twilio"]
 
@@ -61,7 +61,7 @@ def _age(timestamp: str, per_second: int = 1) -> float:
     """Seconds since then. What is no timestamp is too old."""
     if not re.fullmatch(r"[0-9]{1,15}", timestamp):
         return float("inf")
-    return world().time() - int(timestamp) / per_second
+    return clock().time() - int(timestamp) / per_second
 
 
 def _field(payload: Any, *path: str) -> str:

@@ -9,14 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from cronroute.core.report import Report, explain, one_line
+from cronroute.core.task import Listener
+from cronroute.core.triggers import LONGEST_NAME, Event
 from cronroute.errors import CronrouteError, StoreUnavailable, ValidationError
 from cronroute.hosts.web import verifiers
 from cronroute.hosts.web.messages import Delivery, read_body
 from cronroute.hosts.web.site import Site
 from cronroute.hosts.web.verifiers import Check, Reading, Verifier
-from cronroute.routing.report import Report, explain, one_line
-from cronroute.routing.task import Listener
-from cronroute.routing.triggers import LONGEST_NAME, Event
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 UNNAMED = "received"

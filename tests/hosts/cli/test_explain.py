@@ -82,7 +82,7 @@ def test_starts_without_asyncio_or_routing(sh, line):
     done = sh(f"cronroute {line}", PYTHONPROFILEIMPORTTIME="1")
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "cronroute.hosts.cli" in imported
-    assert not imported & {"asyncio", "cronroute.routing", "cronroute.stores"}
+    assert not imported & {"asyncio", "cronroute.core", "cronroute.stores"}
     assert done.stdout
 
 

@@ -4,8 +4,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from cronroute import CronHandler, Task
+from cronroute.core.node import Node
 from cronroute.hosts.web import timeline
-from cronroute.routing.node import Node
 from tests.hosts.web.support import nothing
 
 

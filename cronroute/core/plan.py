@@ -1,0 +1,70 @@
+"""Turns the tasks that are due into groups that `after` joins, each in the order it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from cronroute.core.graph import in_order
+from cronroute.core.node import Node
+
+
+class Job(NamedTuple):
+    """A task among those that are due with it."""
+
+    node: Node
+    after: tuple[str, ...]
+    dependents: list[Job]
+
+    def __repr__(self) -> str:
+        return f"<Job {self.node.name!r}>"
+
+
+Group = list[Job]
+
+
+def with_followers(nodes: Iterable[Node]) -> dict[str, Node]:
+    """These tasks, and each scheduleless one whose dependencies are all among them."""
+    due = {node.name: node for node in nodes}
+    lacking: dict[str, int] = {}
+    queue = list(due.values())
+    for node in queue:
+        for name, dependent in node.dependents.items():
+            if dependent.follows and name not in due:
+                lacking[name] = lacking.get(name, len(dependent.after)) - 1
+                if not lacking[name]:
+                    due[name] = dependent
+                    queue.append(dependent)
+    return due
+
+
+def groups_of(due: Mapping[str, Node]) -> list[Group]:
+    jobs = {
+        name: Job(node, node.after and tuple(d for d in node.after if d in due), [])
+        for name, node in due.items()
+    }
+    for job in jobs.values():
+        for name in job.after:
+            jobs[name].dependents.append(job)
+    groups = []
+    placed: set[str] = set()
+    for name, job in jobs.items():
+        if not job.after and not job.dependents:
+            groups.append([job])
+        elif name not in placed:
+            edges = _joined_to(job, jobs)
+            placed.update(edges)
+            groups.append([jobs[member] for member in in_order(edges)])
+    return groups
+
+
+def _joined_to(start: Job, jobs: Mapping[str, Job]) -> dict[str, tuple[str, ...]]:
+    edges = {}
+    stack = [start]
+    while stack:
+        job = stack.pop()
+        if job.node.name not in edges:
+            edges[job.node.name] = job.after
+            stack += job.dependents
+            stack += (jobs[name] for name in job.after)
+    return edges
