@@ -167,7 +167,7 @@ class CronHandler(Generic[Env]):
 
     def triggers(self, dialect: str, limit: int | None = None) -> list[str]:
         """UTC expressions, in a platform's spelling, whose ticks cover every task."""
-        from cronroute.schedule.cover import propose_triggers
+        from cronroute.schedule.compare import propose_triggers
 
         return propose_triggers(list(self._router.graph.buckets), dialect, limit)
 

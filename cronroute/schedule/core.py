@@ -6,17 +6,16 @@ from datetime import UTC, datetime, timedelta, tzinfo
 
 from cronroute.errors import CronrouteError, InvalidCron, NoMoreRuns, ValidationError
 from cronroute.schedule.bits import members
-from cronroute.schedule.changes import EPOCH
-from cronroute.schedule.dialects import DIALECTS, STANDARD, find_dialect
-from cronroute.schedule.meaning import meaning
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import LAST, day_text, weekday_text
-from cronroute.schedule.odometer import runs
-from cronroute.schedule.parser import PARSERS, unwrap
-from cronroute.schedule.pattern import BACKWARD, FORWARD, Pattern
-from cronroute.schedule.search import is_run, nearest, place, seek
+from cronroute.schedule.parse.dialects import DIALECTS, STANDARD, find_dialect
+from cronroute.schedule.parse.parser import PARSERS, unwrap
+from cronroute.schedule.parse.writer import write
+from cronroute.schedule.search.changes import EPOCH
+from cronroute.schedule.search.months import LAST, day_text, weekday_text
+from cronroute.schedule.search.odometer import runs
+from cronroute.schedule.search.pattern import BACKWARD, FORWARD, Pattern
+from cronroute.schedule.search.seek import is_run, nearest, place, seek
 from cronroute.schedule.text import quote
-from cronroute.schedule.writer import write
 from cronroute.schedule.zones import NAMED, resolve_zone, zone_name
 
 TYPE_CHECKING = False
@@ -176,6 +175,8 @@ class Schedule:
         return f"<Schedule {str(self)!r}>"
 
     def _meaning(self) -> tuple[object, ...]:
+        from cronroute.schedule.compare.meaning import meaning
+
         return meaning(self._pattern, self._zone or UTC)
 
     def __hash__(self) -> int:

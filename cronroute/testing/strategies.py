@@ -8,8 +8,8 @@ from datetime import datetime, tzinfo
 
 from cronroute.errors import MissingDependency, ValidationError
 from cronroute.schedule import Schedule, is_valid_cron, parse_cron
-from cronroute.schedule.changes import DAY, changes
-from cronroute.schedule.fields import NAMES
+from cronroute.schedule.parse.fields import NAMES
+from cronroute.schedule.search.changes import DAY, changes
 from cronroute.schedule.zones import resolve_zone
 
 try:

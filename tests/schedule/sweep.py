@@ -10,7 +10,7 @@ from itertools import pairwise
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronroute.schedule import parse_cron
-from cronroute.schedule.changes import changes
+from cronroute.schedule.search.changes import changes
 from tests.schedule import oracle
 
 REACH = 26 * 3600  # past the day either side of a change, where the shortcuts take over

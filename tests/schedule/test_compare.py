@@ -6,9 +6,9 @@ import pytest
 
 from cronroute.schedule import is_valid_cron, parse_cron
 from cronroute.schedule.bits import members
-from cronroute.schedule.changes import year_start
 from cronroute.schedule.compare import ever_together, first_uncovered
-from cronroute.schedule.timetable import timetable
+from cronroute.schedule.compare.timetable import timetable
+from cronroute.schedule.search.changes import year_start
 from tests.schedule import oracle
 
 BERLIN = "TZ=Europe/Berlin "

@@ -6,10 +6,9 @@ import pytest
 
 from cronroute.errors import ValidationError
 from cronroute.schedule import is_valid_cron, parse_cron
-from cronroute.schedule.changes import year_start
-from cronroute.schedule.compare import first_uncovered
-from cronroute.schedule.cover import propose_triggers
-from cronroute.schedule.dialects import DIALECTS
+from cronroute.schedule.compare import first_uncovered, propose_triggers
+from cronroute.schedule.parse.dialects import DIALECTS
+from cronroute.schedule.search.changes import year_start
 from tests.schedule import oracle
 
 BERLIN = "TZ=Europe/Berlin "

@@ -4,7 +4,7 @@ import pytest
 
 from cronroute.errors import InvalidCron
 from cronroute.schedule import is_valid_cron, parse_cron
-from cronroute.schedule.dialects import DIALECTS
+from cronroute.schedule.parse.dialects import DIALECTS
 from tests.schedule import oracle
 
 

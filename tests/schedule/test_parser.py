@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from cronroute.errors import InvalidCron, ValidationError
 from cronroute.schedule import Schedule, is_valid_cron, match_cron, parse_cron
-from cronroute.schedule.dialects import DIALECTS
+from cronroute.schedule.parse.dialects import DIALECTS
 from tests.schedule import oracle
 
 

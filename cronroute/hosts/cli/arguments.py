@@ -7,7 +7,7 @@ import sys
 from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
 
 from cronroute.errors import ValidationError
-from cronroute.schedule.dialects import DIALECTS
+from cronroute.schedule.parse.dialects import DIALECTS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from cronroute.schedule.builder_arguments import read_interval, read_number
-from cronroute.schedule.builder_stages import (
+from cronroute.schedule.builder.arguments import read_interval, read_number
+from cronroute.schedule.builder.stages import (
     DayNames,
     Days,
     Hourly,

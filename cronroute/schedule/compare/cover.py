@@ -13,11 +13,19 @@ from typing import NamedTuple
 
 from cronroute.errors import ValidationError
 from cronroute.schedule.bits import members, span
-from cronroute.schedule.compare import subtract
+from cronroute.schedule.compare.overlap import subtract
+from cronroute.schedule.compare.timetable import (
+    DAYS_OF,
+    PRESENT,
+    inner_days,
+    timetable,
+    whole_minutes,
+)
 from cronroute.schedule.core import Schedule, parse_cron
-from cronroute.schedule.dialects import STANDARD, Dialect, find_dialect
-from cronroute.schedule.fields import READERS
-from cronroute.schedule.months import (
+from cronroute.schedule.parse.dialects import STANDARD, Dialect, find_dialect
+from cronroute.schedule.parse.fields import READERS
+from cronroute.schedule.parse.writer import write_bits
+from cronroute.schedule.search.months import (
     ALL_DAYS,
     ALL_MONTHS,
     ALL_WEEKDAYS,
@@ -30,16 +38,8 @@ from cronroute.schedule.months import (
     weekday_picks,
     weekday_text,
 )
-from cronroute.schedule.pattern import Pattern
+from cronroute.schedule.search.pattern import Pattern
 from cronroute.schedule.text import quote
-from cronroute.schedule.timetable import (
-    DAYS_OF,
-    PRESENT,
-    inner_days,
-    timetable,
-    whole_minutes,
-)
-from cronroute.schedule.writer import write_bits
 
 # Morocco's and Palestine's changes follow Ramadan, and are listed up to 2087.
 YEARS = range(PRESENT[0], 2118)

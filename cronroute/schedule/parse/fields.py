@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from cronroute.errors import InvalidCron
 from cronroute.schedule.bits import span
-from cronroute.schedule.dialects import STANDARD, Dialect
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import (
+from cronroute.schedule.parse.dialects import STANDARD, Dialect
+from cronroute.schedule.search.months import (
     ALL_WEEKDAYS,
     FINAL,
     LAST,

@@ -5,14 +5,14 @@ from __future__ import annotations
 from datetime import MAXYEAR, MINYEAR, datetime
 
 from cronroute.schedule.bits import lowest
-from cronroute.schedule.months import ALL_DAYS, SHAPE
+from cronroute.schedule.search.months import ALL_DAYS, SHAPE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from datetime import tzinfo
 
-    from cronroute.schedule.dialects import Dialect
-    from cronroute.schedule.fields import Field
+    from cronroute.schedule.parse.dialects import Dialect
+    from cronroute.schedule.parse.fields import Field
 
 # Directions. They index tuples, which is quicker with an int than with a bool.
 BACKWARD, FORWARD = 0, 1

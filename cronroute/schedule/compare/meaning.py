@@ -10,11 +10,7 @@ from __future__ import annotations
 from datetime import UTC
 
 from cronroute.schedule.bits import lowest, span
-from cronroute.schedule.changes import DAY, changes, offset_at, per_zone, year_start
-from cronroute.schedule.memo import Memo
-from cronroute.schedule.pattern import FORWARD, Pattern
-from cronroute.schedule.search import wall_from
-from cronroute.schedule.timetable import (
+from cronroute.schedule.compare.timetable import (
     PRESENT,
     clock_map,
     inner_days,
@@ -22,6 +18,10 @@ from cronroute.schedule.timetable import (
     local_times,
     own_years,
 )
+from cronroute.schedule.memo import Memo
+from cronroute.schedule.search.changes import DAY, changes, offset_at, per_zone, year_start
+from cronroute.schedule.search.pattern import FORWARD, Pattern
+from cronroute.schedule.search.seek import wall_from
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from datetime import datetime
 from operator import itemgetter
 
 from cronroute.errors import InvalidCron, ValidationError
-from cronroute.schedule.dialects import DIALECTS, FIVE, STANDARD, Dialect
-from cronroute.schedule.fields import READERS, UNITS
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import ALL_WEEKDAYS, NEAREST
-from cronroute.schedule.pattern import FORWARD, Pattern
+from cronroute.schedule.parse.dialects import DIALECTS, FIVE, STANDARD, Dialect
+from cronroute.schedule.parse.fields import READERS, UNITS
+from cronroute.schedule.search.months import ALL_WEEKDAYS, NEAREST
+from cronroute.schedule.search.pattern import FORWARD, Pattern
 from cronroute.schedule.text import quote
 from cronroute.schedule.zones import resolve_zone
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from cronroute.errors import InvalidCron
 from cronroute.schedule.bits import lowest, members, span
-from cronroute.schedule.dialects import STANDARD, Dialect
-from cronroute.schedule.fields import READERS, UNITS
-from cronroute.schedule.months import ALL_DAYS, ALL_WEEKDAYS, FINAL, day_text, weekday_text
-from cronroute.schedule.parser import PARSERS
+from cronroute.schedule.parse.dialects import STANDARD, Dialect
+from cronroute.schedule.parse.fields import READERS, UNITS
+from cronroute.schedule.parse.parser import PARSERS
+from cronroute.schedule.search.months import ALL_DAYS, ALL_WEEKDAYS, FINAL, day_text, weekday_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cronroute.schedule.fields import FieldReader
-    from cronroute.schedule.pattern import Pattern
+    from cronroute.schedule.parse.fields import FieldReader
+    from cronroute.schedule.search.pattern import Pattern
 
 
 def write(pattern: Pattern, dialect: Dialect) -> str:

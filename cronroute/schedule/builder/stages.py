@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cronroute.errors import ValidationError
-from cronroute.schedule.builder_arguments import (
+from cronroute.schedule.builder.arguments import (
     listed,
     read_days,
     read_month,

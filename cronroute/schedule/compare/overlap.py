@@ -6,9 +6,15 @@ from collections.abc import Sequence
 from datetime import UTC, timedelta
 
 from cronroute.schedule.bits import lowest
-from cronroute.schedule.changes import DAY, EPOCH, year_start
+from cronroute.schedule.compare.timetable import (
+    PRESENT,
+    inner_days,
+    own_years,
+    timetable,
+    whole_minutes,
+)
 from cronroute.schedule.core import Schedule
-from cronroute.schedule.timetable import PRESENT, inner_days, own_years, timetable, whole_minutes
+from cronroute.schedule.search.changes import DAY, EPOCH, year_start
 
 Timetable = dict[int, int]
 

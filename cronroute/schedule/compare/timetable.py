@@ -7,16 +7,16 @@ the first of `years`. Offsets move runs across either end, so the outer two year
 from __future__ import annotations
 
 from cronroute.schedule.bits import members, span
-from cronroute.schedule.changes import DAY, changes, offset_at, per_zone, year_start
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import ALL_DAYS, ALL_MONTHS, SHAPE, WHOLE, month_length
+from cronroute.schedule.search.changes import DAY, changes, offset_at, per_zone, year_start
+from cronroute.schedule.search.months import ALL_DAYS, ALL_MONTHS, SHAPE, WHOLE, month_length
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from datetime import tzinfo
 
-    from cronroute.schedule.pattern import Pattern
+    from cronroute.schedule.search.pattern import Pattern
 
     Timetable = dict[int, int]
 

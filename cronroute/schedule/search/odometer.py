@@ -6,9 +6,9 @@ from datetime import MAXYEAR, UTC, datetime, timedelta
 
 from cronroute.schedule.bits import members
 from cronroute.schedule.memo import Memo
-from cronroute.schedule.months import ALL_DAYS, LENGTHS, SHAPE, month_length
-from cronroute.schedule.pattern import BEYOND
-from cronroute.schedule.search import nearest
+from cronroute.schedule.search.months import ALL_DAYS, LENGTHS, SHAPE, month_length
+from cronroute.schedule.search.pattern import BEYOND
+from cronroute.schedule.search.seek import nearest
 from cronroute.schedule.zones import READY
 
 TYPE_CHECKING = False
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Generator, Iterator
     from datetime import tzinfo
 
-    from cronroute.schedule.pattern import Pattern
+    from cronroute.schedule.search.pattern import Pattern
 
 TWO_DAYS = timedelta(2)
 

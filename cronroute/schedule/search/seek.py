@@ -8,8 +8,8 @@ from __future__ import annotations
 from datetime import UTC, datetime, timedelta
 
 from cronroute.errors import ValidationError
-from cronroute.schedule.changes import EPOCH, SECOND, change_near
-from cronroute.schedule.pattern import FORWARD
+from cronroute.schedule.search.changes import EPOCH, SECOND, change_near
+from cronroute.schedule.search.pattern import FORWARD
 from cronroute.schedule.text import quote
 from cronroute.schedule.zones import READY, resolve_zone
 
@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from datetime import tzinfo
 
-    from cronroute.schedule.pattern import Pattern
+    from cronroute.schedule.search.pattern import Pattern
 
 ONE_DAY = timedelta(1)
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from itertools import product, starmap
 from typing import TYPE_CHECKING
 
-from cronroute.schedule.describe_phrases import Phrases, phrases_for
+from cronroute.schedule.describe.phrases import Phrases, phrases_for
 from cronroute.schedule.zones import zone_name
 
 if TYPE_CHECKING:

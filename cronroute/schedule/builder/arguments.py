@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import time
 
 from cronroute.errors import ValidationError
-from cronroute.schedule.fields import NAMES
+from cronroute.schedule.parse.fields import NAMES
 from cronroute.schedule.text import quote
 
 # A month's length is an average, and odd, so that no count of a smaller unit equals it.

@@ -1,0 +1,6 @@
+"""Questions about several schedules at once."""
+
+from cronroute.schedule.compare.cover import propose_triggers
+from cronroute.schedule.compare.overlap import ever_together, first_uncovered
+
+__all__ = ["ever_together", "first_uncovered", "propose_triggers"]

@@ -1,0 +1,1 @@
+"""Reading expressions, and writing them again in any dialect."""
