@@ -39,7 +39,7 @@ matrix:
 	$(MAKE) test VENV=.venv-3.13 PYTHON=python3.13
 
 programs:
-	@sh tests/get-programs.sh redis-server valkey-server chromium npm git ps openssl systemd-analyze
+	@sh tests/get-programs.sh redis-server valkey-server initdb pgbouncer nginx chromium npm git ps openssl systemd-analyze
 
 $(WORKERS)/node_modules: $(WORKERS)/package-lock.json | programs
 	cd $(WORKERS) && npm ci --silent --ignore-scripts

@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from tests.servers import redis_server
+from tests.servers import postgres_server, redis_server
 
 # A shell starts a background job with SIGINT ignored, which the tests' children would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -13,6 +13,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def redis_url():
     with redis_server() as server:
         yield server.url
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A server that tests share, so none may stop it. `new_database()` gives one a clean slate."""
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres_url(postgres):
+    return postgres.url
 
 
 @pytest.fixture

@@ -1,5 +1,10 @@
-"""Real Redis and Valkey servers, on free loopback ports. A missing program fails the test."""
+"""Real Redis, Valkey, PostgreSQL and PgBouncer servers, on free loopback ports.
 
+A missing program fails the test.
+"""
+
+import os
+import pwd
 import shutil
 import signal
 import socket
@@ -8,13 +13,26 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
+from uuid import uuid4
 
+import psutil
+import psycopg
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 HOST = "127.0.0.1"
 PATIENCE = 60
+
+
+def find_program(name):
+    """A program's path. Debian keeps some of those that the tests need off PATH."""
+    versions = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    folders = [os.environ["PATH"], "/usr/sbin", *map(str, versions)]
+    found = shutil.which(name, path=os.pathsep.join(folders))
+    assert found, f"These tests need {name}. `make programs` installs it."
+    return Path(found)
 
 
 def free_port():
@@ -24,10 +42,10 @@ def free_port():
 
 
 def wait_until(condition, what):
-    """The first true value of `condition()`. A Redis error counts as "not yet"."""
+    """The first true value of `condition()`. A server's error counts as "not yet"."""
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
-        with suppress(redis.RedisError):
+        with suppress(redis.RedisError, psycopg.OperationalError):
             if value := condition():
                 return value
         time.sleep(0.02)
@@ -38,8 +56,7 @@ class Server:
     """One server process. It keeps its port and its files from one start to the next."""
 
     def __init__(self, folder, program, settings, *, password=None, flags=()):
-        found = shutil.which(program)
-        assert found, f"These tests need {program} on PATH."
+        found = find_program(program)
         self.folder, self.port, self.process = folder, free_port(), None
         self.url = f"redis://{HOST}:{self.port}"
         self.address = f"{HOST}:{self.port}"
@@ -211,3 +228,139 @@ def redis_cluster(*, masters=3, replicas=0):
 
         wait_until(lambda: all(map(formed, nodes)), "the cluster to form")
         yield Cluster(nodes)
+
+
+def _unprivileged(folder):
+    """Popen's arguments for a server that refuses to run as root. It is given the folder."""
+    if os.geteuid():
+        return {"cwd": folder}
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    return {"cwd": folder, "user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+class _SpeaksPostgres:
+    """One server process. It keeps its port and its files from one start to the next."""
+
+    user = "postgres"
+
+    def __init__(self, folder, password):
+        self.folder, self.password = folder, password
+        self.port, self.process = free_port(), None
+        self.address = f"{HOST}:{self.port}"
+        self.url = self.url_of("postgres")
+
+    def url_of(self, database):
+        password = f":{quote(self.password, safe='')}" if self.password else ""
+        return f"postgresql://{self.user}{password}@{self.address}/{database}"
+
+    def sql(self, query, parameters=None, *, url=None):
+        """Run a statement on a new connection, and give its rows if it has any."""
+        with psycopg.connect(url or self.url, autocommit=True) as connection:
+            cursor = connection.execute(query, parameters)
+            return cursor.fetchall() if cursor.description else None
+
+    def start(self):
+        log = self.folder / "server.log"
+        with log.open("a") as output:
+            self.process = subprocess.Popen(
+                self.command, stdout=output, stderr=output, **_unprivileged(self.folder)
+            )
+
+        def answers():
+            assert self.is_up(), log.read_text()
+            return self.sql("SELECT 1")
+
+        wait_until(answers, f"the server on port {self.port}")
+
+    def stop(self, how=signal.SIGQUIT):
+        """By default as in a crash, so PostgreSQL recovers at its next start. SIGINT is clean."""
+        if self.process:
+            self.process.send_signal(how)
+            self.process.wait()
+
+    def restart(self, how=signal.SIGQUIT):
+        self.stop(how)
+        self.start()
+
+    def is_up(self):
+        return self.process.poll() is None
+
+    @contextmanager
+    def running(self):
+        try:
+            self.start()
+            yield self
+        finally:
+            self.stop()
+
+
+class Postgres(_SpeaksPostgres):
+    def __init__(self, folder, settings, password):
+        super().__init__(folder, password)
+        programs = find_program("initdb").resolve().parent
+        create = [programs / "initdb", "data", "-U", self.user, "--no-sync", "-E", "UTF8"]
+        create += ["--locale=C", "--auth", "scram-sha-256" if password else "trust"]
+        if password:
+            (folder / "password").write_text(password)
+            create.append("--pwfile=password")
+        done = subprocess.run(create, capture_output=True, text=True, **_unprivileged(folder))
+        assert done.returncode == 0, done.stderr
+        base = [f"listen_addresses={HOST}", f"port={self.port}", "unix_socket_directories="]
+        base.append("fsync=off")  # the process is killed, but never the machine
+        self.command = [
+            programs / "postgres",
+            "-D",
+            "data",
+            *(f"--{s}" for s in [*base, *settings]),
+        ]
+
+    def new_database(self, options=""):
+        """The URL of a new, empty database. `options` go at the end of CREATE DATABASE."""
+        name = f"test_{uuid4().hex}"
+        self.sql(f"CREATE DATABASE {name} {options}")
+        return self.url_of(name)
+
+    def drop_connections(self):
+        """End every client's connection, as an operator or a failover does."""
+        ended = self.sql(
+            "SELECT pid, pg_terminate_backend(pid) FROM pg_stat_activity"
+            " WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        )
+        wait_until(lambda: not any(psutil.pid_exists(pid) for pid, _ in ended), "them to end")
+
+
+@contextmanager
+def postgres_server(*settings, password=None):
+    """A PostgreSQL server. Each setting is "name=value". What it committed outlives `stop()`."""
+    with (
+        tempfile.TemporaryDirectory(prefix="cronroute-") as folder,
+        Postgres(Path(folder), settings, password).running() as server,
+    ):
+        yield server
+
+
+class PgBouncer(_SpeaksPostgres):
+    def __init__(self, folder, server, settings):
+        super().__init__(folder, server.password)
+        (folder / "users.txt").write_text(f'"{self.user}" "{self.password or ""}"\n')
+        lines = ["[databases]", f"* = host={HOST} port={server.port}", "[pgbouncer]"]
+        lines += [f"listen_addr={HOST}", f"listen_port={self.port}", "unix_socket_dir="]
+        lines += [f"auth_type={'scram-sha-256' if self.password else 'trust'}"]
+        lines += ["auth_file=users.txt", "pool_mode=transaction", "server_login_retry=1"]
+        lines += ["default_pool_size=3", "server_round_robin=1"]  # so that clients swap servers
+        (folder / "pgbouncer.ini").write_text("\n".join([*lines, *settings]) + "\n")
+        self.command = [find_program("pgbouncer"), "pgbouncer.ini"]
+
+    def stop(self, how=signal.SIGKILL):
+        super().stop(how)
+
+
+@contextmanager
+def pgbouncer(server, *settings):
+    """PgBouncer in transaction mode, in front of every database of a `postgres_server()`."""
+    with (
+        tempfile.TemporaryDirectory(prefix="cronroute-") as folder,
+        PgBouncer(Path(folder), server, settings).running() as bouncer,
+    ):
+        yield bouncer

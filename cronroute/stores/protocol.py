@@ -1,7 +1,8 @@
 """What a store is: a sorted map of text with compare-and-swap and expiry.
 
 Claims, leases and history are written once, on top of this, in `cronroute.fleet`.
-Keys are printable ASCII, shaped "folder/name" with a single slash. Values are ASCII text.
+Keys are printable ASCII, shaped "folder/name" with a single slash. Values are ASCII text with no
+NUL character.
 """
 
 from collections.abc import Sequence
@@ -10,17 +11,40 @@ from typing import NamedTuple, Protocol, runtime_checkable
 DEFAULT_KEEP = 1000
 CALL_LIMIT = 5.0  # seconds that one call to a store may take
 
+# Rows in these folders keep leases alive. They always have a ttl, and no other row needs its ttl
+# to be exact, so a store that can no longer trust an expiry time takes special care of these.
+SESSION_PREFIX = "session:"
+
 
 class Change(NamedTuple):
-    """Writes that happen together, and only if every row in `expect` still has that value."""
+    """Writes that happen together, and only if every row in `expect` still has that value.
 
-    expect: dict[str, str | None]  # None: the row is absent or has expired
-    put: dict[str, str | None]  # None deletes the row
-    ttl: dict[str, float]  # seconds, by the store's clock; any other row in `put` never expires
+    Attributes:
+        expect: The value that each key must have. None means absent or expired.
+        put: The new value of each key. None deletes the row.
+        ttl: For keys in `put`, the seconds until the row expires, by the store's clock. Any other
+            row in `put` never expires.
+
+    Example:
+        Take a row for 30 seconds, if nobody has it:
+
+        >>> change = Change({"locks/a": None}, {"locks/a": "mine"}, {"locks/a": 30})
+    """
+
+    expect: dict[str, str | None]
+    put: dict[str, str | None]
+    ttl: dict[str, float]
 
 
 class Scan(NamedTuple):
-    """Up to `limit` rows of one folder, with `low <= key < high`, in byte order."""
+    """A request for the rows of one folder with `low <= key < high`, in byte order.
+
+    Attributes:
+        low: The first key that may be returned.
+        high: The first key that may not. For a whole folder, use "folder/" and "folder0".
+        limit: The most rows to return.
+        descending: Whether to start from the highest key.
+    """
 
     low: str
     high: str
@@ -30,7 +54,12 @@ class Scan(NamedTuple):
 
 @runtime_checkable
 class Store(Protocol):
-    """A call may raise any Exception: it counts as "unavailable", and may be made again."""
+    """What a store of your own must have. Check one with `cronroute.testing.StoreContract`.
+
+    A call may raise any Exception: it counts as "unavailable", and may be made again.
+
+    A store that can't make a `Change` atomic also sets the attribute `atomic = False`.
+    """
 
     keep: int
     """How many instants, and how many events, to keep for each task."""
@@ -39,10 +68,22 @@ class Store(Protocol):
     """Whether any thread's event loop may call it. If so, a blocked loop keeps its leases."""
 
     async def read(self, keys: Sequence[str]) -> list[str | None]:
-        """Each key's value, or None."""
+        """Return each key's value, all as of one moment. An absent or expired row is None."""
 
     async def scan(self, scans: Sequence[Scan]) -> list[list[tuple[str, str]]]:
-        """Each scan's (key, value) pairs."""
+        """Return the (key, value) pairs that each scan asks for."""
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
-        """Whether each change was made. No key that one of them puts appears in another."""
+        """Make each change whose expectations hold, and return whether each was made.
+
+        No key that one change puts appears in another. If you can't tell whether the changes were
+        made, raise. Don't send them again, as they would come back as refused.
+        """
+
+
+def purge_limit(changes: Sequence[Change]) -> int:
+    """How many expired rows a write should delete.
+
+    It is more than the write adds, so they never pile up, and few enough to keep the write quick.
+    """
+    return 100 + sum(len(change.ttl) for change in changes)

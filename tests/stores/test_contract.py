@@ -6,9 +6,9 @@ from uuid import uuid4
 import pytest
 
 from cronroute.errors import ValidationError
-from cronroute.stores import D1Store, KVStore, MemoryStore, RedisStore, SQLiteStore
+from cronroute.stores import D1Store, KVStore, MemoryStore, PostgresStore, RedisStore, SQLiteStore
 from cronroute.testing.contract import StoreContract
-from tests.servers import redis_cluster, redis_sentinels, redis_server, valkey_server
+from tests.servers import pgbouncer, redis_cluster, redis_sentinels, redis_server, valkey_server
 from tests.stores.stand_ins import D1Binding, KVBinding, run_without_waiting
 
 
@@ -47,6 +47,30 @@ class TestRedis(StoreContract):
     @pytest.fixture(autouse=True)
     def server(self, url):
         self.make_store = lambda: RedisStore(url, namespace=uuid4().hex)
+
+
+@pytest.fixture(scope="module", params=["direct", "pgbouncer", "other defaults"])
+def database(request, postgres):
+    if request.param == "pgbouncer":
+        with pgbouncer(postgres) as bouncer:
+            yield bouncer.url
+    elif request.param == "direct":
+        yield postgres.url
+    else:
+        # ICU sorts "_" < "a" < "B". A database can have it as its default from version 15.
+        has_icu = postgres.sql("SHOW server_version_num")[0][0] >= "15"
+        collation = "LOCALE_PROVIDER icu ICU_LOCALE 'en-US'" if has_icu else "LC_COLLATE 'C.utf8'"
+        url = postgres.new_database(f"TEMPLATE template0 {collation}")
+        name = url.rpartition("/")[2]
+        postgres.sql(f"ALTER DATABASE {name} SET default_transaction_isolation = serializable")
+        postgres.sql(f"ALTER DATABASE {name} SET standard_conforming_strings = off")
+        yield url
+
+
+class TestPostgres(StoreContract):
+    @pytest.fixture(autouse=True)
+    def server(self, database):
+        self.make_store = lambda: PostgresStore(database, namespace=uuid4().hex)
 
 
 class OneLoop(MemoryStore):
@@ -104,6 +128,13 @@ def test_importing_the_stores_loads_no_driver():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_only_the_store_that_is_asked_for_is_loaded():
+    code = "import sys; from cronroute.stores import MemoryStore; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    stores = {name for name in loaded if name.startswith("cronroute.stores.")}
+    assert stores == {"cronroute.stores.memory", "cronroute.stores.protocol"}
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -112,6 +143,7 @@ def test_importing_the_stores_loads_no_driver():
         lambda keep: D1Store(D1Binding(), keep=keep),
         lambda keep: KVStore(KVBinding(), keep=keep),
         lambda keep: RedisStore("unix:///unused.sock", namespace="shop", keep=keep),
+        lambda keep: PostgresStore("postgresql:///unused", namespace="shop", keep=keep),
     ],
 )
 def test_every_store_takes_keep(make):

@@ -135,8 +135,8 @@ def _add_store(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--store",
-        help="for a handler with no store: a SQLite file, a Redis URL or none"
+        help="for a handler with no store: a SQLite file, a PostgreSQL or Redis URL, or none"
         f" (default: ${STORE_VARIABLE}, else .cronroute.db beside the app)",
     )
-    add("--namespace", metavar="NAME", help="your app's name in Redis")
+    add("--namespace", metavar="NAME", help="your app's name in PostgreSQL or Redis")
     add("--env", metavar="MODULE:NAME", help="ctx.env, or a function that returns it")

@@ -11,7 +11,7 @@ from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.handler import CronHandler
 from cronroute.hosts.cli.arguments import STORE_VARIABLE
 from cronroute.hosts.cli.loading import App, globals_of
-from cronroute.stores import Change, RedisStore, SQLiteStore, Store
+from cronroute.stores import Change, PostgresStore, RedisStore, SQLiteStore, Store
 from cronroute.stores.source import resolve_store
 
 DEFAULT = ".cronroute.db"
@@ -28,7 +28,10 @@ async def attach_store(app: App, args: Namespace, *, writes: bool) -> None:
     if given is not None:
         app.handler.store = _named(given.strip(), option, args.namespace)
     if args.namespace is not None and "://" not in (given or ""):
-        raise ValidationError(f"--namespace goes with a Redis URL in --store or ${STORE_VARIABLE}.")
+        raise ValidationError(
+            "--namespace goes with a Redis URL or a PostgreSQL URL in --store"
+            f" or ${STORE_VARIABLE}."
+        )
     if given is None and app.handler.store is None:
         try:
             app.handler.store = await _default(app, writes)
@@ -41,24 +44,28 @@ def store_name(handler: CronHandler[Any], env: Any) -> str:
         return "no store"
     store = resolve_store(handler.store, env)
     # Only these are known to keep passwords out of their repr.
-    return repr(store) if type(store) in (SQLiteStore, RedisStore) else type(store).__name__
+    is_safe = type(store) in (SQLiteStore, PostgresStore, RedisStore)
+    return repr(store) if is_safe else type(store).__name__
 
 
 def _named(text: str, option: str, namespace: str | None) -> Store | None:
     """No message quotes the text, which may hold a password."""
     if text.lower() == "none":
         return None
-    if "://" in text and text.lower().startswith(("redis", "valkey", "unix")):
+    if "://" in text and text.lower().startswith(("postgres", "redis", "valkey", "unix")):
+        is_postgres = text.lower().startswith("postgres")
         if not namespace:
             raise ValidationError(
-                "A Redis store needs --namespace, with your app's name, so that apps which share"
-                " the server never suppress each other's tasks."
+                f"A {'PostgreSQL' if is_postgres else 'Redis'} store needs --namespace, with your"
+                " app's name, so that apps which share the server never suppress each other's"
+                " tasks."
             )
-        return RedisStore(text, namespace=namespace)
+        return (PostgresStore if is_postgres else RedisStore)(text, namespace=namespace)
     if not text or ":" in os.path.splitdrive(text)[1]:
         raise ValidationError(
             f"{option} {'is no store that cronroute knows' if text else 'is empty'}. Give a SQLite"
-            " file's path (cron.db), a Redis URL (redis://host:6379) or none."
+            " file's path (cron.db), a PostgreSQL URL (postgresql://host/database), a Redis URL"
+            " (redis://host:6379) or none."
         )
     store = SQLiteStore(text)
     if not store.path.parent.is_dir():

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.servers import free_port, redis_server
+from tests.servers import free_port, postgres_server, redis_server
 
 CLEANUP = """
 @handler.task("0 * * * *")
@@ -97,12 +97,31 @@ def test_redis_keeps_namespaces_apart_and_its_password_hidden(sh):
     assert databases(sh) == []
 
 
+def test_postgres_keeps_namespaces_apart_and_its_password_hidden(sh):
+    sh.app(CLEANUP)
+    with postgres_server(password="hunter2") as server:
+        tick = f"cronroute tick jobs {TICK} --namespace"
+        assert sh.outcomes(f"{tick} shop --store {server.url}") == RAN
+        assert sh.outcomes(f"{tick} shop", CRONROUTE_STORE=server.url) == SKIPPED
+        quiet = sh(f"{tick} blog --quiet", CRONROUTE_STORE=server.url)
+        assert quiet.stdout + quiet.stderr == ""
+        serving = sh.start("cronroute run jobs --namespace shop", CRONROUTE_STORE=server.url)
+        serving.wait_for(f"PostgresStore('postgresql://{server.address}/postgres', namespace=")
+        wrong = sh(f"{tick} shop --store {server.url.replace('hunter2', 'hunter3')}", 1)
+        assert "password authentication failed" in wrong.stdout + wrong.stderr
+        assert "Traceback" not in wrong.stderr
+        assert "hunter" not in serving.text() + wrong.stdout + wrong.stderr
+    assert databases(sh) == []
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("tick jobs --store redis://:hunter2@$ADDRESS", "needs --namespace"),
         ("tick jobs --store redis://:hunter2/x@$ADDRESS --namespace a", "percent-encode"),
-        ("tick jobs --store postgres://me:hunter2@$ADDRESS", "no store that cronroute knows"),
+        ("tick jobs --store postgres://me:hunter2@$ADDRESS", "needs --namespace"),
+        ("tick jobs --store postgres://me:hunter2/x@$ADDRESS --namespace a", "percent-encode"),
+        ("tick jobs --store mysql://me:hunter2@$ADDRESS", "no store that cronroute knows"),
         ("tick jobs --store :hunter2@$ADDRESS", "no store that cronroute knows"),
         ("tick jobs --store ''", "is empty"),
         ("tick jobs --namespace shop", "goes with a Redis URL"),

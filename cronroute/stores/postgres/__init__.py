@@ -1,0 +1,116 @@
+"""A store in one PostgreSQL table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cronroute.errors import MissingDependency, StoreUnavailable, ValidationError
+from cronroute.runtime.arguments import count
+from cronroute.runtime.threads import Threads
+from cronroute.stores.namespace import escape_namespace
+from cronroute.stores.postgres import queries
+from cronroute.stores.protocol import DEFAULT_KEEP, Change, Scan, purge_limit
+
+_CONNECTIONS = 4  # the fleet makes three calls at once, and renews its leases beside them
+_LONGEST_NAMESPACE = 100  # it is part of an index entry, whose size PostgreSQL limits
+
+
+class PostgresStore:
+    """A store in PostgreSQL 13 or later, for replicas on any number of machines.
+
+    It works from any thread or event loop, after a fork, and behind PgBouncer in transaction mode.
+    Making one connects to nothing. It needs the `postgres` extra.
+
+    Args:
+        url_or_pool: A `postgresql://` URL, a libpq connection string, or a pool from psycopg_pool.
+            With a URL, the store opens up to four connections of its own.
+        namespace: Your app's name. Its replicas share it, and no other app on the database uses it.
+        keep: How many runs to keep in each task's history.
+        create: Whether the first write may create the table `cronroute`. With False the store
+            runs no DDL, and you create the table with the SQL in docs/stores.md.
+
+    Raises:
+        ValidationError: An argument can't be used. The message never shows a password.
+        MissingDependency: psycopg or its pool isn't installed.
+
+    Example:
+        >>> PostgresStore("postgresql://app:secret@db/shop", namespace="shop")
+        PostgresStore('postgresql://db/shop', namespace='shop')
+    """
+
+    any_loop = True
+
+    def __init__(
+        self, url_or_pool: object, *, namespace: str, keep: int = DEFAULT_KEEP, create: bool = True
+    ) -> None:
+        self._escaped_namespace = escape_namespace(namespace, "database")
+        if len(namespace) > _LONGEST_NAMESPACE:
+            raise ValidationError(f"namespace can have at most {_LONGEST_NAMESPACE} characters.")
+        self.namespace = namespace
+        self.keep = count(keep, "keep")
+        self._create = create
+        try:
+            from cronroute.stores.postgres.database import Database
+        except ImportError as error:
+            raise MissingDependency(
+                "PostgresStore needs psycopg 3 and its pool. Install cronroute with its `postgres`"
+                ' extra: pip install ".[postgres]" in a clone.'
+            ) from error
+        self._database = Database(url_or_pool, _CONNECTIONS)
+        self._threads = Threads(_CONNECTIONS)
+
+    def __repr__(self) -> str:
+        return f"PostgresStore({self._database.name!r}, namespace={self.namespace!r})"
+
+    def close(self) -> None:
+        """Close the store's own connections, but not a pool that you gave it.
+
+        A later call connects again.
+        """
+        self._database.close()
+
+    async def read(self, keys: Sequence[str]) -> list[str | None]:
+        """Return each key's value, or None. See `Store.read`."""
+        values = await self._threads.run(self._select, queries.READ, keys) if keys else None
+        return values or [None] * len(keys)
+
+    async def scan(self, scans: Sequence[Scan]) -> list[list[tuple[str, str]]]:
+        """Return the rows that each scan asks for. See `Store.scan`."""
+        pages = await self._threads.run(self._select, queries.SCAN, scans) if scans else None
+        return [list(map(tuple, page)) for page in pages or [[]] * len(scans)]
+
+    async def write(self, changes: Sequence[Change]) -> list[bool]:
+        """Make each change whose expectations hold, in one round trip. See `Store.write`."""
+        refused = set(await self._threads.run(self._write, changes) if changes else ())
+        return [number not in refused for number in range(len(changes))]
+
+    def _select(self, query: str, items: Sequence[object]) -> list[Any] | None:
+        return self._run(query, items=list(items))
+
+    def _write(self, changes: Sequence[Change]) -> list[int]:
+        """Return the numbers of the changes that were refused."""
+        expectations: list[object] = []
+        puts: list[object] = []
+        keys: set[str] = set()
+        for number, (expect, put, ttl) in enumerate(changes):
+            expectations += [(key, value, number) for key, value in expect.items()]
+            puts += [(key, value, number, ttl.get(key)) for key, value in put.items()]
+            keys.update(expect, put)
+        arguments = {
+            "keys": sorted(keys),  # every writer locks in this order, so none deadlocks
+            "expectations": expectations,
+            "puts": puts,
+            "purge_limit": purge_limit(changes),
+        }
+        while (refused := self._run(queries.WRITE, **arguments)) is None:
+            self._run(queries.CREATE)
+        return refused
+
+    def _run(self, query: str, **arguments: object) -> list[Any] | None:
+        """Return the query's answer, or None if the table is yet to be created."""
+        answer = self._database.run(query, namespace=self._escaped_namespace, **arguments)
+        if answer is None and not self._create:
+            raise StoreUnavailable(
+                f"PostgreSQL at {self._database.name} has no table `cronroute`, and the store has"
+                " create=False. Create it with the SQL in docs/stores.md."
+            )
+        return answer
