@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 import os
 import random
 import re
@@ -6,7 +7,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta, timezone
 from functools import cache
-from importlib.resources import files
 from itertools import product
 from pathlib import Path
 
@@ -15,11 +15,12 @@ import pytz
 from dateutil import tz
 
 from cronroute.errors import ValidationError
-from cronroute.schedule import describe as describe_module
 from cronroute.schedule import describe_cron, is_valid_cron, parse_cron
+from cronroute.schedule.describe import sentence
+from cronroute.schedule.describe.phrases import locale_codes
 from tests.schedule.description_reader import read
 
-LOCALES = sorted(file.name[:-3] for file in (files("cron_descriptor") / "locale").iterdir())
+LOCALES = locale_codes()
 
 
 @pytest.mark.parametrize(
@@ -31,33 +32,40 @@ LOCALES = sorted(file.name[:-3] for file in (files("cron_descriptor") / "locale"
         ("0 */6 * * *", "Every 6 hours"),
         ("0 0,12 * * *", "At 00:00 and 12:00"),
         ("0 9 * * 1-5", "At 09:00, Monday through Friday"),
-        ("30 14 * * 1", "At 14:30, only on Monday"),
-        ("0 0 * * 0,6", "At 00:00, only on Saturday and Sunday"),
-        ("0 0 1 * *", "At 00:00, on day 1 of the month"),
+        ("30 14 * * 1", "At 14:30 on Mondays"),
+        ("0 0 * * 0,6", "At 00:00 on Saturdays and Sundays"),
+        ("0 0 1 * *", "At 00:00 on the 1st of the month"),
+        ("0 16 1,15 * *", "At 16:00 on the 1st and 15th of the month"),
+        ("@yearly", "At 00:00 every year on January 1"),
+        ("0 0 29 2 *", "At 00:00 on the 29th of February"),
+        ("0 0 1 */3 *", "At 00:00 on the 1st of January, April, July and October"),
+        ("39 */6 * * *", "At 00:39, 06:39, 12:39 and 18:39"),
+        ("*/10 22-23,0-5 * * *", "Every 10 minutes between 22:00 and 05:50"),
         ("1 * * * *", "At 1 minute past the hour"),
         ("*/7 * * * *", "At 0, 7, 14, 21, 28, 35, 42, 49 and 56 minutes past the hour"),
         ("*/45 * * * * *", "At 0 and 45 seconds past the minute"),
         ("0 */5 * * *", "At 00:00, 05:00, 10:00, 15:00 and 20:00"),
         ("0 */7 * * *", "At 00:00, 07:00, 14:00 and 21:00"),
-        ("0 0 */2 * *", "At 00:00, on day 1, 3, 5, ..., 31 of the month"),
-        ("0 0 * */5 *", "At 00:00, only in January, June and November"),
-        ("0 0 * 11,12,1,2 *", "At 00:00, November through February"),
-        ("0 9-17 * * *", "Every hour, between 09:00 and 17:00"),
-        ("0 0,6-23 * * *", "At 00:00 and every hour between 06:00 and 23:00"),
-        ("*/15 9-17 * * *", "Every 15 minutes, between 09:00 and 17:45"),
+        ("0 0 */2 * *", "At 00:00 on odd-numbered days of the month"),
+        ("0 0 * */5 *", "At 00:00 every day in January, June and November"),
+        ("0 0 * 11,12,1,2 *", "At 00:00 every day from November through February"),
+        ("0 9-17 * * *", "Every hour between 09:00 and 17:00"),
+        ("0 0,6-23 * * *", "Every hour between 06:00 and 00:00"),
+        ("0 0,9-17 * * *", "At 00:00 and every hour between 09:00 and 17:00"),
+        ("*/15 9-17 * * *", "Every 15 minutes between 09:00 and 17:45"),
         ("0 8-21/3,21 * * *", "At 08:00, 11:00, 14:00, 17:00, 20:00 and 21:00"),
-        ("0 * 9 * * *", "Every minute, between 09:00 and 09:59"),
-        ("* 0 9 * * *", "Every second, between 09:00:00 and 09:00:59"),
+        ("0 * 9 * * *", "Every minute between 09:00 and 09:59"),
+        ("* 0 9 * * *", "Every second between 09:00:00 and 09:00:59"),
         ("*/10 0 * * * *", "Every 10 seconds, during minute 0 of the hour"),
-        ("0 16 1,2,3 * SAT", "At 16:00, on day 1, 2 and 3 of the month, or on Saturday"),
-        ("0 0 13 * +FRI", "At 00:00, on day 13 of the month, only on Friday"),
-        ("0 0 1 6 MON", "At 00:00, only in June, on day 1 of the month, or on Monday"),
+        ("0 16 1,2,3 * SAT", "At 16:00, on the 1st, 2nd and 3rd of the month, or on Saturdays"),
+        ("0 0 13 * +FRI", "At 00:00, on the 13th of the month, but only on Fridays"),
+        ("0 0 1 6 MON", "At 00:00, on the 1st of June, or on Mondays in June"),
         ("0 0 1-31 * MON", "At 00:00"),
         ("0 0 13 * 0-6", "At 00:00"),
-        ("0 0 1-31 * +MON", "At 00:00, only on Monday"),
+        ("0 0 1-31 * +MON", "At 00:00 on Mondays"),
         ("0 0 L-1 * *", "At 00:00, 1 day before the last day of the month"),
-        ("0 0 1 * 5L", "At 00:00, on day 1 of the month, or on the last Friday of the month"),
-        ("0 0 0 * * * 2030-2035", "At 00:00, 2030 through 2035"),
+        ("0 0 1 * 5L", "At 00:00, on the 1st of the month, or on the last Friday of the month"),
+        ("0 0 0 * * * 2030-2035", "At 00:00 every day from 2030 through 2035"),
     ],
 )
 def test_wording(expression, description):
@@ -70,8 +78,8 @@ def test_twelve_hours():
 
 
 def test_a_dialect_is_described_by_its_meaning():
-    assert describe_cron("0 0 9 ? * 2", dialect="quartz") == "At 09:00, only on Monday"
-    assert describe_cron("0 9 */10 * 1", dialect="crontab").endswith("month, only on Monday")
+    assert describe_cron("0 0 9 ? * 2", dialect="quartz") == "At 09:00 on Mondays"
+    assert describe_cron("0 9 */10 * 1", dialect="crontab").endswith("month, but only on Mondays")
 
 
 @pytest.mark.parametrize(
@@ -157,8 +165,10 @@ def test_every_step_and_range_of_one_field_reads_back():
     "untrue",
     [
         "Every 7 minutes",
-        "Every hour, between 09:00 and 17:59",
-        "At 09:00, on day 1 of the month, Monday",
+        "Every hour between 09:00 and 17:59",
+        "Every hour between 22:00 and 05:00 on Fridays",
+        "At 09:00, on the 1st of June, or on Mondays",
+        "At 09:00 on the 1st of the month, on Mondays",
     ],
 )
 def test_the_reader_rejects_the_usual_untruths(untrue):
@@ -203,20 +213,40 @@ def test_each_locale_gives_the_same_numbers_as_english(locale):
     for schedule in random_schedules()[:200]:
         english, other = numbers(schedule.describe()), numbers(schedule.describe(locale=locale))
         # Some languages number their months and ordinals.
-        assert english <= other <= english | set(map(str, range(1, 13)))
+        allowed = english | set(map(str, range(1, 13)))
+        if "-numbered" in schedule.describe():  # others list the odd or the even days
+            allowed |= {"30", "31"}
+        assert english - {"1"} <= other <= allowed  # "1 day before" may be "the day before"
 
 
 @pytest.mark.parametrize(
     ("locale", "expression", "description"),
     [
-        ("de", "0 9 * * 1-5", "Um 09:00, Montag bis Freitag"),
-        ("de", "0 9 L-1 * *", "Um 09:00, 1 Tag vor dem letzten Tag des Monats"),
-        ("fr", "*/15 9-17 * * *", "Toutes les 15 minutes, de 09:00 à 17:45"),
-        ("hu", "0 9 * * *", "09:00"),
-        ("nb", "0 9 * * 1#2", "På 09:00, på den andre mandag av måneden"),
-        ("sk", "0 9 1 * 1", "O 09:00, 1. deň mesiaca, alebo pondelok"),
-        ("sk", "0 9 1W * *", "O 09:00, prvý pracovný deň mesiaca"),
-        ("vi", "0 9 * * 2#2", "Lúc 09:00, vào Thứ Ba thứ hai của tháng"),
+        ("de", "0 9 * * 1-5", "Montags bis freitags um 09:00"),
+        ("de", "0 9 1 * *", "Am 1. des Monats um 09:00"),
+        ("de", "0 9 L-1 * *", "Einen Tag vor dem letzten Tag des Monats um 09:00"),
+        ("de", "@yearly", "Jedes Jahr am 1. Januar um 00:00"),
+        ("fr", "*/15 9-17 * * *", "Toutes les 15 minutes de 09:00 à 17:45"),
+        ("fr", "0 9 1,15 * *", "Les 1er et 15 du mois à 09:00"),
+        ("fr", "0 9 L 4,7 *", "Le dernier jour d'avril et de juillet à 09:00"),
+        ("es", "0 1 * * 6", "Los sábados a la 01:00"),
+        ("es", "0 1,13 * * *", "Todos los días a la 01:00 y las 13:00"),
+        ("es_MX", "0 9 LW * *", "El último día hábil de cada mes a las 09:00"),
+        ("ru", "0 9 * * 2-5", "Со вторника по пятницу в 09:00"),
+        ("ru", "0 9 * * 3", "По средам в 09:00"),
+        ("ru", "0 9 * * 3#2", "Во вторую среду каждого месяца в 09:00"),
+        ("ru", "0 9 * * 0L", "В последнее воскресенье каждого месяца в 09:00"),
+        ("ru", "*/2 * * * *", "Каждые 2 минуты"),
+        ("ru", "*/5 * * 5 *", "Каждые 5 минут, в мае"),
+        ("ja", "0 9 * * *", "毎日09:00"),
+        ("ja", "0 9 * * 1,3,5", "毎週月曜日、水曜日、金曜日の09:00"),
+        ("ja", "3,33 * * * *", "毎時3分と33分"),
+        ("zh", "0 9 * * 1-5", "每周一至周五09:00"),
+        ("zh_TW", "0 9 L * *", "每月最後一天09:00"),
+        ("hu", "0 9 * * *", "Minden nap 09:00-kor"),
+        ("nb", "0 9 * * 1#2", "Andre mandag i måneden kl. 09:00"),
+        ("sk", "0 9 1W * *", "Prvý pracovný deň v mesiaci o 09:00"),
+        ("vi", "0 9 * * 2#2", "Lúc 09:00 vào Thứ Ba lần thứ hai của tháng"),
     ],
 )
 def test_other_languages(locale, expression, description):
@@ -226,13 +256,13 @@ def test_other_languages(locale, expression, description):
 @pytest.mark.parametrize(
     ("typed", "text"),
     [
-        *product(["de", "de-DE", "DE_de", "de_AT", " de_DE.UTF-8", "de_DE@euro"], ["Jede Stunde"]),
+        *product(["de", "de-DE", "DE_de", "de_AT", " de_DE.UTF-8", "de_DE@euro"], ["Stündlich"]),
         *product(["en", "en_GB", "C.UTF-8"], ["Every hour"]),
         *product(["zh", "zh-Hans", "zh-Hans-HK", "zh_SG"], ["每小时"]),
         *product(["zh_TW", "zh-Hant", "zh-HK", "zh-Hant-TW"], ["每小時"]),
         ("pt_BR", "A cada hora"),
         ("es", "Cada hora"),
-        ("es-mx", "Cada una hora"),
+        ("es-mx", "Cada hora"),
         ("no", "Hver time"),
     ],
 )
@@ -256,11 +286,11 @@ def test_threads_agree_while_the_cache_overflows(monkeypatch):
         return job[0].describe(locale=job[1], use_24_hour=job[2])
 
     expected = list(map(describe, jobs))
-    monkeypatch.setattr(describe_module, "_MOST_CACHED", 10)
-    describe_module._seen.clear()
+    monkeypatch.setattr(sentence, "_MOST_CACHED", 10)
+    sentence._seen.clear()
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(describe, jobs)) == expected
-    assert len(describe_module._seen) <= 10 + 8
+    assert len(sentence._seen) <= 10 + 8
 
 
 def run_python(code, **env):
@@ -271,18 +301,21 @@ def run_python(code, **env):
 def test_the_machines_locale_plays_no_part():
     code = "from cronroute.schedule import *; print(describe_cron('0 21 * 5 1'))"
     german = dict.fromkeys(["LANG", "LANGUAGE", "LC_ALL"], "de_DE.UTF-8")
-    assert run_python(code, **german) == "At 21:00, only on Monday, only in May"
+    assert run_python(code, **german) == "At 21:00 on Mondays in May"
 
 
-def test_without_cron_descriptor_the_error_says_what_to_install():
+def test_without_babel_english_works_and_other_languages_say_what_to_install():
     code = (
-        "import sys; sys.modules['cron_descriptor'] = None\n"
+        "import sys; sys.modules['babel'] = sys.modules['cron_descriptor'] = None\n"
         "from cronroute.errors import MissingDependency\n"
         "from cronroute.schedule import describe_cron\n"
-        "try: describe_cron('@daily')\n"
+        "print(describe_cron('0 21 2 5 1', use_24_hour=False))\n"
+        "try: describe_cron('@daily', locale='de')\n"
         "except MissingDependency as error: print(error)"
     )
-    assert run_python(code).endswith("pip install cron-descriptor")
+    english, german = run_python(code).splitlines()
+    assert english == "At 09:00 PM, on the 2nd of May, or on Mondays in May"
+    assert german.endswith("pip install babel")
 
 
 def test_the_manuals_tables_are_right():
@@ -291,4 +324,4 @@ def test_the_manuals_tables_are_right():
     assert len(rows) >= 8
     assert [(expression, describe_cron(expression)) for expression, _ in rows] == rows
     names = re.findall(r"`(\w+)`", re.search(r"^\| Locales .*", page, re.MULTILINE)[0])
-    assert len({describe_cron("0 9 L 1 1-5", locale=name) for name in names}) == 32
+    assert len({describe_cron("0 9 LW 1 1-5", locale=name) for name in names}) == 32
