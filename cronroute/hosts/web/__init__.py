@@ -1,6 +1,6 @@
 """HTTP routes, webhooks and a status page for a handler, as one ASGI app."""
 
-from cronroute.errors import MissingDependency
+from cronroute import MissingDependency
 
 try:
     import jinja2  # noqa: F401

@@ -1,81 +1,135 @@
-"""Who may ask: a bearer of the token, or a browser that has signed in with it."""
+"""Decides who may use the app: a request with the token, or a browser that signed in with it."""
 
 import hmac
+from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from cronroute.hosts.web.sign_outs import SignOuts
 from cronroute.runtime.clock import clock
+from cronroute.runtime.text import new_id
 
 SESSION_SECONDS = 12 * 3600
 CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
-class Access:
-    """A session is "expiry.origin.signature", so any replica can check it with no state."""
+class Session(NamedTuple):
+    """A browser's sign-in, as read from its cookie."""
 
-    def __init__(self, token: bytes) -> None:
+    id: str
+    expires_at: int
+    csrf_token: str  # the page sends it back with each request that changes anything
+
+
+class Access:
+    """Checks tokens and sessions.
+
+    A session's cookie is "expiry.origin.random.signature", signed with the token, so any replica
+    can check it. Only sign-outs are stored.
+    """
+
+    def __init__(self, token: bytes, sign_outs: SignOuts) -> None:
         self._token = token.strip()
-        self._proof = self._sign("token", self._token.decode("latin-1"))
+        self._sign_outs = sign_outs
+        self._token_signature = self._sign("token", self._token.decode("latin-1"))
         self._cookie = f"cronroute-{self._sign('cookie', '')[:8]}"  # apps may share a host
+
+    def is_token(self, offered: bytes) -> bool:
+        """Whether this is the token. The time it takes reveals nothing, not even the length."""
+        signature = self._sign("token", offered.strip().decode("latin-1"))
+        return equal_in_constant_time(signature, self._token_signature)
+
+    def has_token(self, request: Request) -> bool:
+        """Whether the request has the token, as a bearer token or in X-Cronroute-Token."""
+        # Google Cloud Scheduler and some proxies put a token of their own in Authorization.
+        offers = [request.headers.get("x-cronroute-token", "")]
+        for header in request.headers.get("authorization", ""), offers[0]:
+            scheme, _, offered = header.partition(" ")
+            if scheme.lower() == "bearer":
+                offers.append(offered)
+        # Clients disagree on how to encode a header that isn't ASCII.
+        return any(
+            self.is_token(offered.encode(encoding))
+            for offered in offers
+            if offered
+            for encoding in ("latin-1", "utf-8")
+        )
+
+    def read_cookie(self, request: Request) -> Session | None:
+        """Return the session of a genuine, unexpired cookie, even if it has been signed out."""
+        text, _, signature = request.cookies.get(self._cookie, "").rpartition(".")
+        if not equal_in_constant_time(signature, self._sign("session", text)):
+            return None
+        expiry, origin, *_ = text.split(".")
+        # Compare with the origin at sign-in, not with Host, which a proxy may have changed.
+        is_foreign = "origin" in request.headers and origin != self._origin(request)
+        if is_foreign or int(expiry) <= clock().time():
+            return None
+        return Session(self._sign("id", text)[:32], int(expiry), self._sign("csrf", text))
+
+    async def is_signed_in(self, session: Session | None) -> bool:
+        """Whether the session is live. Raises StoreUnavailable if that can't be checked."""
+        return session is not None and not await self._sign_outs.has(session.id)
+
+    async def require_token(self, request: Request) -> None:
+        """Raise a 401 unless the request has the token."""
+        if not self.has_token(request):
+            raise HTTPException(
+                401,
+                'Send the header "Authorization: Bearer <token>", or "X-Cronroute-Token: <token>".',
+                CHALLENGE,
+            )
+
+    async def require_token_or_session(self, request: Request) -> None:
+        """Raise a 401 or a 403 unless the request has the token or comes from a signed-in page.
+
+        Raises:
+            StoreUnavailable: It has only a cookie, which may have been signed out.
+        """
+        if self.has_token(request):
+            return
+        session = self.read_cookie(request)
+        if session is None or not await self.is_signed_in(session):
+            await self.require_token(request)
+        elif request.method not in ("GET", "HEAD"):
+            self.require_csrf(request.headers.get("x-csrf-token", ""), session)
+
+    async def require_token_or_cookie(self, request: Request) -> None:
+        """The check for a route that reveals and changes nothing: it doesn't need the store."""
+        if self.read_cookie(request) is None:
+            await self.require_token(request)
+
+    def require_csrf(self, offered: str, session: Session) -> None:
+        """Raise a 403 unless `offered` is the session's CSRF token."""
+        if not equal_in_constant_time(offered, session.csrf_token):
+            raise HTTPException(403, "This didn't come from the status page. Reload the page.")
+
+    def sign_in(self, request: Request, response: Response) -> None:
+        """Start a session, by setting its cookie on the response."""
+        text = f"{int(clock().time()) + SESSION_SECONDS}.{self._origin(request)}.{new_id()}"
+        value = f"{text}.{self._sign('session', text)}"
+        self._set_cookie(request, response, value, SESSION_SECONDS)
+
+    async def sign_out(self, session: Session, request: Request, response: Response) -> None:
+        """End a session, in this browser and for every copy of its cookie."""
+        await self._sign_outs.add(session.id, session.expires_at)
+        self._set_cookie(request, response, "", 0)
 
     def _sign(self, purpose: str, text: str) -> str:
         return hmac.digest(self._token, f"{purpose}:{text}".encode(), "sha256").hex()
 
-    def is_token(self, offered: bytes) -> bool:
-        # Comparing signatures keeps the token's length to itself.
-        return same(self._sign("token", offered.strip().decode("latin-1")), self._proof)
-
-    def has_token(self, request: Request) -> bool:
-        scheme, _, offered = request.headers.get("authorization", "").partition(" ")
-        # Clients disagree on how a header spells what isn't ASCII.
-        spellings = (offered.encode("latin-1"), offered.encode())
-        return scheme.lower() == "bearer" and any(map(self.is_token, spellings))
-
-    def csrf_token(self, request: Request) -> str | None:
-        """What this request's session must send to change anything. None if it has no session."""
-        session, _, signature = request.cookies.get(self._cookie, "").rpartition(".")
-        if not same(signature, self._sign("session", session)):
-            return None
-        expiry, _, origin = session.partition(".")
-        # The origin is the one seen at sign-in, so no proxy's idea of the host matters.
-        foreign = "origin" in request.headers and not same(origin, self._origin(request))
-        return None if foreign or int(expiry) <= clock().time() else self._sign("csrf", session)
-
     def _origin(self, request: Request) -> str:
         return self._sign("origin", request.headers.get("origin", ""))[:16]
-
-    def require_token(self, request: Request) -> None:
-        if not self.has_token(request):
-            raise HTTPException(401, 'Send the header "Authorization: Bearer <token>".', CHALLENGE)
-
-    def require_token_or_session(self, request: Request) -> None:
-        expected = self.csrf_token(request)
-        if expected is None:
-            self.require_token(request)
-        elif request.method not in ("GET", "HEAD") and not self.has_token(request):
-            self.require_csrf(request.headers.get("x-csrf-token", ""), expected)
-
-    def require_csrf(self, offered: str, expected: str) -> None:
-        if not same(offered, expected):
-            raise HTTPException(403, "This didn't come from the status page. Reload the page.")
-
-    def sign_in(self, request: Request, response: Response) -> None:
-        session = f"{int(clock().time()) + SESSION_SECONDS}.{self._origin(request)}"
-        value = f"{session}.{self._sign('session', session)}"
-        self._set_cookie(request, response, value, SESSION_SECONDS)
-
-    def sign_out(self, request: Request, response: Response) -> None:
-        self._set_cookie(request, response, "", 0)
 
     def _set_cookie(self, request: Request, response: Response, value: str, age: int) -> None:
         origin = request.headers.get("origin", "")
         secure = request.scope["scheme"] == "https" or origin.startswith("https:")
-        # With no path, a browser keeps the cookie to the app's prefix as the browser sees it.
+        # With no path, the browser limits the cookie to the app's prefix as the browser sees it.
         response.set_cookie(self._cookie, value, age, path=None, secure=secure, httponly=True)
 
 
-def same(offered: str, expected: str) -> bool:
-    """Equality in constant time, for any text."""
+def equal_in_constant_time(offered: str, expected: str) -> bool:
+    """Like hmac.compare_digest, but for any text: that refuses text that isn't ASCII."""
     return hmac.compare_digest(offered.encode(errors="replace"), expected.encode())

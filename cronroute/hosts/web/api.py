@@ -1,10 +1,11 @@
 """The JSON routes."""
 
+import asyncio
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
@@ -12,41 +13,54 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from cronroute.core.report import Report, Run, Status
-from cronroute.core.triggers import CLOCK_SKEW, Tick
-from cronroute.errors import StoreUnavailable, UnroutedTick, ValidationError
+from cronroute import (
+    Report,
+    Run,
+    Status,
+    StoreUnavailable,
+    Tick,
+    UnroutedTick,
+    ValidationError,
+    parse_cron,
+)
+from cronroute.core.triggers import CLOCK_SKEW
 from cronroute.hosts.overview import overview
+from cronroute.hosts.web import vercel
 from cronroute.hosts.web.messages import parse_json, read_body, reply
 from cronroute.hosts.web.site import Site
-from cronroute.schedule import parse_cron
 
 MOST_RUNS = 1000
 RUN_FILTERS = ("task", "status", "source", "since", "until", "cursor", "limit")
 
 
 async def tick(site: Site, request: Request) -> Response:
-    with _blame_request():
-        report = await site.run(site.handler(_read_tick(site, request), site.env))
-    return _report(site, report)
+    """`/tick`: run the tasks that are due, and reply with their runs."""
+    with _as_client_error():
+        calls = [site.handler(each, site.env) for each in _read_ticks(site, request)]
+        reports = await asyncio.gather(*map(site.run, calls))
+    return _reply_with_runs(site, reports)
 
 
-def _read_tick(site: Site, request: Request) -> Tick:
+def _read_ticks(site: Site, request: Request) -> list[Tick]:
     query, headers = request.query_params, request.headers
-    vercel = headers.get("x-vercel-cron-schedule")
-    at = _moment(query.get("at", headers.get("x-cloudscheduler-scheduletime")), "The tick's time")
-    tick = Tick(at=at, cron=query.get("cron", vercel))
+    # Google Cloud Scheduler and Vercel Schedules each send the scheduled time.
+    sent_time = headers.get("x-cloudscheduler-scheduletime", headers.get("ce-vssscheduledat"))
+    at = _moment(query.get("at", sent_time), "The tick's time")
+    tick = Tick(at=at)
     if (tick.at - Tick().at).total_seconds() > CLOCK_SKEW and _remembers_instants(site):
         raise ValidationError(
             f"The tick's time, {tick.at.isoformat()}, is in the future: running it now would use"
             " up that instant. To run a task now, fire it."
         )
-    schedule = tick.schedule
-    if vercel and at is None and schedule and len(schedule.hours) == len(schedule.minutes) == 1:
-        # Vercel's Hobby plan sends a daily tick anywhere in its hour, so perhaps early.
-        hour = tick.at.replace(minute=0, second=0, microsecond=0)
-        instant = next(schedule.between(hour, hour + timedelta(hours=1)), hour)
-        return Tick(at=max(tick.at, instant), cron=tick.cron)
-    return tick
+    expression = query.get("cron", headers.get("x-vercel-cron-schedule"))
+    if expression is None:
+        return [tick]
+    # In a query, the "+" of "UTC+02:00" arrives as a space unless it was escaped.
+    if zone := query.get("timezone", "").strip().replace(" ", "+"):
+        return [Tick(at=at, cron=parse_cron(expression, timezone=zone))]
+    if "x-vercel-cron-schedule" in headers:
+        return vercel.ticks_for(site.handler, expression, at)
+    return [Tick(at=at, cron=expression)]
 
 
 def _remembers_instants(site: Site) -> bool:
@@ -54,29 +68,34 @@ def _remembers_instants(site: Site) -> bool:
 
 
 async def fire(site: Site, request: Request) -> Response:
+    """`/fire`: run one task now, with the JSON body as its payload."""
     name = request.path_params.get("task_name", request.query_params.get("task", ""))
-    with _blame_request(404):
+    with _as_client_error(404):
         site.handler.view.task(name)
     body = await read_body(request, site.max_body)
     payload = parse_json(body) if body.strip() else None
     report = await site.run(site.handler.fire(name, payload, env=site.env))
-    return _report(site, report, 409 if report[name].status is Status.SKIPPED else 200)
+    return _reply_with_runs(site, [report], 409 if report[name].status is Status.SKIPPED else 200)
 
 
 async def tasks(site: Site, request: Request) -> Response:
+    """`/tasks`: list each task, with its next and latest run."""
     listed = []
     for view in await overview(site.handler, site.env):
         task = view._asdict() | {"next_run": _iso(view.next_run)}
         del task["recent"]
-        listed.append(task | {"last_run": _run(site, view.recent[0]) if view.recent else None})
+        listed.append(
+            task | {"last_run": _run_as_json(site, view.recent[0]) if view.recent else None}
+        )
     return reply({"tasks": listed})
 
 
 async def runs(site: Site, request: Request) -> Response:
+    """`/runs`: list one page of history, newest first."""
     if site.handler.store is None:
         raise HTTPException(501, "This handler has no store, so it keeps no runs. Give it store=.")
     query = {name: value for name, value in request.query_params.items() if value}
-    with _blame_request():
+    with _as_client_error():
         if unknown := query.keys() - RUN_FILTERS:
             raise ValidationError(f"{min(unknown)!r:.60} is none of {', '.join(RUN_FILTERS)}.")
         text = query.get("limit", "100")
@@ -93,12 +112,15 @@ async def runs(site: Site, request: Request) -> Response:
             env=site.env,
         )
     cursor = found[limit - 1].cursor if len(found) > limit else None
-    return reply({"runs": [_run(site, run) for run in found[:limit]], "next_cursor": cursor})
+    return reply(
+        {"runs": [_run_as_json(site, run) for run in found[:limit]], "next_cursor": cursor}
+    )
 
 
 async def explain(site: Site, request: Request) -> Response:
+    """`/explain`: describe an expression, and give its next three runs."""
     query = request.query_params
-    with _blame_request():
+    with _as_client_error():
         zone = query.get("timezone", "").strip() or None
         schedule = parse_cron(query.get("cron", ""), timezone=zone)
         instants = islice(schedule.iter(Tick().at.astimezone(site.handler.timezone)), 3)
@@ -106,7 +128,8 @@ async def explain(site: Site, request: Request) -> Response:
 
 
 @contextmanager
-def _blame_request(status: int = 400) -> Iterator[None]:
+def _as_client_error(status: int = 400) -> Iterator[None]:
+    """Turn an error that the request's input caused into a reply with this status."""
     try:
         yield
     except (ValidationError, UnroutedTick) as error:
@@ -134,14 +157,18 @@ def _iso(moment: datetime | None) -> str | None:
     return moment.isoformat() if moment else None
 
 
-def _report(site: Site, report: Report, status: int = 200) -> Response:
-    if failures := report.failures:
+def _reply_with_runs(site: Site, reports: list[Report], status: int = 200) -> Response:
+    if failures := [run for report in reports for run in report.failures]:
         status = 503 if all(isinstance(run.error, StoreUnavailable) for run in failures) else 500
-    listed = [_run(site, run) | {"result": _result(site, run)} for run in report.all_runs()]
+    listed = [
+        _run_as_json(site, run) | {"result": _result(site, run)}
+        for report in reports
+        for run in report.all_runs()
+    ]
     return reply({"ok": status == 200, "runs": listed}, status)
 
 
-def _run(site: Site, run: Run) -> dict[str, Any]:
+def _run_as_json(site: Site, run: Run) -> dict[str, Any]:
     return {
         "task": run.task,
         "status": run.status,

@@ -1,7 +1,8 @@
 """Puts the routes together, behind one check of access and one translation of errors."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -12,18 +13,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Lifespan
 
-from cronroute.errors import StoreUnavailable, ValidationError
-from cronroute.handler import CronHandler
+from cronroute import CronHandler, StoreUnavailable, ValidationError
 from cronroute.hosts.web import api, page
 from cronroute.hosts.web.access import Access
 from cronroute.hosts.web.messages import reply
-from cronroute.hosts.web.secrets import Redactor, check_secret
+from cronroute.hosts.web.rows import Rows
+from cronroute.hosts.web.secrets import Redactor, check_token
+from cronroute.hosts.web.sign_outs import SignOuts
 from cronroute.hosts.web.site import Site
 from cronroute.hosts.web.webhooks import Webhook, receive
 from cronroute.runtime.arguments import count
 
 View = Callable[[Site, Request], Awaitable[Response]]
-Gate = Callable[[Request], None]
+AccessCheck = Callable[[Request], Awaitable[None]]
 
 HEADERS = {
     "Cache-Control": "no-store",
@@ -47,22 +49,47 @@ def create_app(
     max_body: int = 1024 * 1024,
     lifespan: Lifespan[Starlette] | None = None,
 ) -> Starlette:
-    """The handler's routes and status page. `token` is required, and guards all but webhooks."""
+    """Make an ASGI app that serves a handler's HTTP routes, webhooks and status page.
+
+    The app runs nothing on its own. Have a scheduler call `/tick`, or run `handler.serving()`
+    in `lifespan`.
+
+    Args:
+        handler: The tasks to serve.
+        token: A random secret of at least 16 characters. Every route but the webhooks needs it.
+        webhooks: Each adds the route `/webhooks/<name>`.
+        env: What tasks get as `ctx.env`.
+        max_body: The largest request body to accept, in bytes.
+        lifespan: Starlette's start-up and shutdown hook. If you mount this app in another, give
+            it to that one instead, since a mounted app's never runs.
+
+    Returns:
+        A Starlette app, to serve as it is or to mount under any prefix.
+
+    Raises:
+        ValidationError: The token is missing or short, or another argument is invalid.
+
+    Example:
+        >>> import secrets
+        >>> from cronroute import CronHandler
+        >>> app = create_app(CronHandler(), token=secrets.token_urlsafe())
+    """
     if not isinstance(handler, CronHandler):
         raise ValidationError(f"create_app takes a CronHandler, not a {type(handler).__name__}.")
-    key, hooks = check_secret(token, "create_app's token"), _check_webhooks(webhooks)
-    access = Access(key)
+    key, hooks = check_token(token), _check_webhooks(webhooks)
+    rows = Rows(handler, env)
+    access = Access(key, SignOuts(rows))
     redact = Redactor([key, *(secret for hook in hooks for secret in hook.verifier.secrets)])
-    site = Site(handler, env, access, redact, count(max_body, "max_body"))
+    site = Site(handler, env, rows, access, redact, count(max_body, "max_body"))
 
     user = access.require_token_or_session
-    table: list[tuple[str, list[str], View, Gate | None]] = [
+    table: list[tuple[str, list[str], View, AccessCheck | None]] = [
         ("/tick", ["GET", "POST"], api.tick, access.require_token),  # a cookie never fires a GET
         ("/tasks", ["GET"], api.tasks, user),
         ("/tasks/{task_name:path}/fire", ["POST"], api.fire, user),
         ("/fire", ["POST"], api.fire, user),
         ("/runs", ["GET"], api.runs, user),
-        ("/explain", ["GET"], api.explain, user),
+        ("/explain", ["GET"], api.explain, access.require_token_or_cookie),
         *((f"/webhooks/{h.name}", h.methods, partial(receive, h), None) for h in hooks),
     ]
     table += [(f"{row[0]}/", *row[1:]) for row in table]  # few senders follow a redirect
@@ -78,7 +105,18 @@ def create_app(
         lifespan=lifespan,
     )
     app.router.redirect_slashes = False
+    app.router.lifespan_context = partial(_lifespan, site, app.router.lifespan_context)
     return app
+
+
+@asynccontextmanager
+async def _lifespan(site: Site, users_own: Lifespan[Any], app: Starlette) -> AsyncIterator[Any]:
+    """Let running tasks finish before the user's own lifespan closes what they need."""
+    async with users_own(app) as state:
+        try:
+            yield state
+        finally:
+            await site.finish_work()
 
 
 def _check_webhooks(webhooks: Iterable[Webhook]) -> list[Webhook]:
@@ -92,11 +130,13 @@ def _check_webhooks(webhooks: Iterable[Webhook]) -> list[Webhook]:
     return list(hooks.values())
 
 
-def _route(site: Site, path: str, methods: list[str], view: View, gate: Gate | None) -> Route:
+def _route(
+    site: Site, path: str, methods: list[str], view: View, check: AccessCheck | None
+) -> Route:
     async def endpoint(request: Request) -> Response:
         try:
-            if gate:
-                gate(request)
+            if check:
+                await check(request)
                 site.validate()
             return _with_headers(await view(site, request))
         except HTTPException:
@@ -104,7 +144,7 @@ def _route(site: Site, path: str, methods: list[str], view: View, gate: Gate | N
         except ClientDisconnect:
             raise HTTPException(400, "The body was cut short.") from None
         except Exception as error:
-            if gate and isinstance(error, StoreUnavailable):
+            if check and isinstance(error, StoreUnavailable):  # outsiders get no details
                 raise HTTPException(503, f"The store is unavailable: {error}") from None
             log.exception("%s %s failed", request.method, path)
             raise HTTPException(500, "Something failed. The server's log says what.") from None

@@ -13,11 +13,13 @@ from starlette.responses import Response
 
 
 def reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Make a JSON response."""
     # JSONResponse can't encode the lone surrogate that a file name in an error may hold.
     return Response(json.dumps(content), status, headers, "application/json")
 
 
 async def read_body(request: Request, limit: int) -> bytes:
+    """Return the request's body. Raises a 413 as soon as it is known to be over `limit` bytes."""
     too_large = HTTPException(413, f"The body is over the limit of {limit} bytes.")
     with suppress(ValueError):
         if int(request.headers.get("content-length", "")) > limit:
@@ -31,6 +33,7 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 
 def parse_json(body: bytes | str) -> Any:
+    """Decode JSON, or raise a 400."""
     try:
         return json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -38,19 +41,34 @@ def parse_json(body: bytes | str) -> Any:
 
 
 def form_pairs(body: bytes) -> list[tuple[str, str]]:
+    """Return each name and value of a URL-encoded form, in order."""
     return parse_qsl(body.decode(errors="replace"), keep_blank_values=True)
 
 
 def parse_form(body: bytes) -> dict[str, str | list[str]]:
-    """A field that comes more than once is a list."""
+    """Return a URL-encoded form as a dict. A field that comes more than once is a list."""
     fields: dict[str, list[str]] = {}
     for name, value in form_pairs(body):
         fields.setdefault(name, []).append(value)
     return {name: values if values[1:] else values[0] for name, values in fields.items()}
 
 
+def text_at(payload: Any, *path: str) -> str:
+    """Return the text or number at this path of nested dicts, or "" if there is none."""
+    for key in path:
+        payload = payload.get(key) if isinstance(payload, dict) else None
+    return str(payload) if isinstance(payload, str | int) else ""
+
+
 class Delivery:
-    """One request to a webhook."""
+    """One request to a webhook, as its `verify` and `event` functions get it.
+
+    Attributes:
+        method: The HTTP method, in capitals.
+        headers: The headers. Their names are case-insensitive.
+        query: The query's parameters. One that comes more than once is a list.
+        body: The body, exactly as it was sent.
+    """
 
     def __init__(self, request: Request, body: bytes) -> None:
         self.method = request.method

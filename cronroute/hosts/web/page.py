@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from functools import cache
 from hashlib import sha256
@@ -14,9 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from cronroute.core.report import Status
+from cronroute import Status, StoreUnavailable
 from cronroute.core.view import TaskInfo
-from cronroute.errors import StoreUnavailable
 from cronroute.hosts.overview import view_of
 from cronroute.hosts.web import timeline
 from cronroute.hosts.web.access import CHALLENGE
@@ -38,41 +37,47 @@ ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "ima
 
 
 async def status(site: Site, request: Request) -> Response:
-    csrf = site.access.csrf_token(request)
-    if csrf is None and not site.access.has_token(request):
-        return _sign_in_form()
+    """`/`: show the status page, or the sign-in form."""
+    session, outage = site.access.read_cookie(request), None
+    try:
+        if not site.access.has_token(request) and not await site.access.is_signed_in(session):
+            return _sign_in_form()
+    except StoreUnavailable as error:
+        # The cookie is genuine, but may have been signed out. It gets the schedules, and no runs.
+        outage = str(error)
     handler = site.handler
     site.validate()
-    nodes = {node.name: node for node in handler.view.tasks()}
+    tasks = {task.name: task for task in handler.view.tasks()}
     now = datetime.fromtimestamp(clock().time(), handler.timezone)
-    outage = None
+    can_read_runs = handler.store is not None and outage is None
     try:
-        table = await _table(
-            nodes, None if handler.store is None else site, request.query_params, now
-        )
+        table = await _table(tasks, site if can_read_runs else None, request.query_params, now)
     except StoreUnavailable as error:
-        outage, table = str(error), await _table(nodes, None, request.query_params, now)
+        outage, table = str(error), await _table(tasks, None, request.query_params, now)
     return _render(
         "status.html",
-        csrf=csrf,
+        csrf=session and session.csrf_token,
         redact=site.redact,
         outage=outage,
         now=now,
         zone=zone_name(handler.timezone),
-        total=len(nodes),
-        outlook=timeline.outlook(nodes.values(), now),
+        total=len(tasks),
+        outlook=timeline.outlook(tasks.values(), now),
         **table,
     )
 
 
 async def _table(
-    nodes: dict[str, TaskInfo], site: Site | None, query: Mapping[str, str], now: datetime
+    tasks: dict[str, TaskInfo], site: Site | None, query: Mapping[str, str], now: datetime
 ) -> dict[str, Any]:
-    """Of most tasks it reads one status. Only those on this page are described."""
-    latest = {} if site is None else await site.handler.latest_runs(nodes, env=site.env)
+    """Work out one page of the task list. With no `site`, runs are left out.
+
+    It reads the latest run of every task, but describes only the tasks on this page.
+    """
+    latest = {} if site is None else await site.handler.latest_runs(tasks, env=site.env)
     states = {name: STATES.get(last[0].status) for name, last in latest.items() if last}
     search, show = query.get("q", "").strip(), query.get("show", "")
-    found = [name for name in nodes if show in ("", states.get(name))]
+    found = [name for name in tasks if show in ("", states.get(name))]
     for word in search.casefold().split():
         found = [name for name in found if word in name.casefold()]
     found.sort(key=lambda name: states.get(name) != "failing")
@@ -85,7 +90,7 @@ async def _table(
         "with_runs": site is not None,
         "states": Counter(states.values()),
         "rows": [
-            (view_of(nodes[name], now, recent.get(name, [])), timeline.quarters(nodes[name], now))
+            (view_of(tasks[name], now, recent.get(name, [])), timeline.quarters(tasks[name], now))
             for name in names
         ],
         "view": {"q": search, "show": show, "page": page, "pages": pages, "found": len(found)},
@@ -93,29 +98,29 @@ async def _table(
 
 
 async def sign_in(site: Site, request: Request) -> Response:
+    """`/sign-in`: show the form, or check its token and start a session."""
     if request.method != "POST":
         return _sign_in_form()
     if not site.access.is_token((await _form_field(request, "token")).encode()):
         return _sign_in_form(refused=True)
-    return _go_home(request, site.access.sign_in)
+    response = RedirectResponse("./", 303)
+    site.access.sign_in(request, response)
+    return response
 
 
 async def sign_out(site: Site, request: Request) -> Response:
-    expected = site.access.csrf_token(request)
-    if expected is None:
+    """`/sign-out`: end the session."""
+    session = site.access.read_cookie(request)
+    if session is None:
         return _sign_in_form()
-    site.access.require_csrf(await _form_field(request, "csrf"), expected)
-    return _go_home(request, site.access.sign_out)
+    site.access.require_csrf(await _form_field(request, "csrf"), session)
+    response = RedirectResponse("./", 303)
+    await site.access.sign_out(session, request, response)
+    return response
 
 
 async def _form_field(request: Request, name: str) -> str:
     return dict(form_pairs(await read_body(request, 16_384))).get(name, "")
-
-
-def _go_home(request: Request, set_cookie: Callable[[Request, Response], None]) -> Response:
-    response = RedirectResponse("./", 303)
-    set_cookie(request, response)
-    return response
 
 
 def _sign_in_form(*, refused: bool = False) -> Response:
@@ -126,6 +131,7 @@ def _sign_in_form(*, refused: bool = False) -> Response:
 
 
 async def asset(site: Site, request: Request) -> Response:
+    """`/static/<asset>`: serve the page's stylesheet, script or icon."""
     if (name := request.path_params["asset"]) not in ASSETS:
         raise HTTPException(404)
     return Response(_asset(name), 200, {"Cache-Control": "max-age=31536000"}, ASSETS[name])

@@ -10,20 +10,33 @@ from dataclasses import replace
 from urllib.parse import quote, quote_plus
 from weakref import WeakSet
 
-from cronroute.core.report import LONGEST_REASON, Run
-from cronroute.errors import RecordedError, ValidationError
+from cronroute import RecordedError, Run, ValidationError
+from cronroute.core.report import LONGEST_REASON
 
 HIDDEN = "[hidden]"
-SHORT = 8  # a shorter secret is hidden only as a whole word, or it would shred ordinary text
+SHORTEST_TOKEN = 16
+SHORT_SECRET = 8  # a shorter one is hidden only as a whole word, or ordinary text would be too
 
 
 def check_secret(secret: object, what: str) -> bytes:
+    """Return the secret as bytes. Raises ValidationError, naming `what`, if it is empty."""
     if isinstance(secret, str):
         secret = secret.encode(errors="surrogateescape")
     if not isinstance(secret, bytes) or not secret.strip():
         found = "empty" if isinstance(secret, bytes | None) else f"a {type(secret).__name__}"
         raise ValidationError(
             f"{what} must be text, but it is {found}. Is its environment variable set?"
+        )
+    return secret
+
+
+def check_token(token: object) -> bytes:
+    """Return the app's token as bytes. Raises ValidationError if it is short enough to guess."""
+    secret = check_secret(token, "create_app's token")
+    if len(secret.strip().decode(errors="surrogateescape")) < SHORTEST_TOKEN:
+        raise ValidationError(
+            f"create_app's token must have at least {SHORTEST_TOKEN} characters, or it could be"
+            ' guessed. Make one with: python -c "import secrets; print(secrets.token_urlsafe())"'
         )
     return secret
 
@@ -36,7 +49,7 @@ class Redactor:
         self._forms = sorted(forms, key=len, reverse=True)
         self._pattern = re.compile(
             "|".join(
-                re.escape(form) if len(form) >= SHORT else rf"(?<!\w){re.escape(form)}(?!\w)"
+                re.escape(form) if len(form) >= SHORT_SECRET else rf"(?<!\w){re.escape(form)}(?!\w)"
                 for form in self._forms
             )
         )
@@ -45,6 +58,7 @@ class Redactor:
             logging.getLogger(name).addFilter(_redact_record)
 
     def __call__(self, text: str) -> str:
+        """Return the text with each secret replaced by "[hidden]"."""
         was_cut = len(text) >= LONGEST_REASON
         text = self._pattern.sub(HIDDEN, text)
         if was_cut:  # a long reason may end in the middle of a secret
@@ -59,7 +73,7 @@ _redactors: WeakSet[Redactor] = WeakSet()
 
 
 def _spellings(secret: bytes) -> set[str]:
-    """As it is, and as error messages quote it."""
+    """The secret as it is, and in each way that an error message may quote it."""
     text = secret.decode(errors="surrogateescape")
     quoted = {repr(text)[1:-1], repr(secret)[2:-1], json.dumps(text)[1:-1]}
     return {text, quote(secret), quote_plus(secret), *quoted}

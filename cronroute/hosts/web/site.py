@@ -1,38 +1,56 @@
-"""What every route shares."""
+"""What every route shares: the handler, the app's settings, and the work in progress."""
 
 import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
 
-from cronroute.core.report import Report, report_of
-from cronroute.errors import ValidationError
-from cronroute.handler import CronHandler
+from cronroute import CronHandler, Report, ValidationError
+from cronroute.core.report import report_of
 from cronroute.hosts.web.access import Access
+from cronroute.hosts.web.rows import Rows
 from cronroute.hosts.web.secrets import Redactor
+from cronroute.runtime.tasks import cancel_and_wait
+
+T = TypeVar("T")
+
+SHUTDOWN_GRACE = 30  # seconds, the same as serve()'s default
 
 
 @dataclass(repr=False)
 class Site:
+    """One app's state. Each route is a function of a Site and a request."""
+
     handler: CronHandler[Any]
     env: Any
+    rows: Rows
     access: Access
     redact: Redactor
     max_body: int
-    _running: set[asyncio.Task[Report]] = field(default_factory=set)
+    _running: set[asyncio.Task[Any]] = field(default_factory=set)
 
     def validate(self) -> None:
-        """Tasks that can't all run are no fault of the request's."""
+        """Raise a 500 if the handler's tasks are invalid, as that isn't the request's fault."""
         try:
             self.handler.validate()
         except ValidationError as error:
             raise HTTPException(500, str(error)) from None
 
     async def run(self, call: Awaitable[Report]) -> Report:
-        """The report, failed or not. The work goes on even if its request is cancelled."""
-        task = asyncio.create_task(report_of(call))
-        self._running.add(task)  # the loop's own reference is weak
-        task.add_done_callback(self._running.discard)
-        return await asyncio.shield(task)
+        """Await a call to the handler, and return its report even if tasks failed."""
+        return await self.outlive_request(asyncio.create_task(report_of(call)))
+
+    def outlive_request(self, work: asyncio.Task[T]) -> Awaitable[T]:
+        """Return a way to await `work` that leaves it running if the request is cancelled."""
+        self._running.add(work)
+        work.add_done_callback(self._running.discard)
+        return asyncio.shield(work)
+
+    async def finish_work(self) -> None:
+        """At shutdown, wait for tasks that are still running. Cancel those that take too long."""
+        deadline = asyncio.get_running_loop().time() + SHUTDOWN_GRACE
+        while self._running and (left := deadline - asyncio.get_running_loop().time()) > 0:
+            await asyncio.wait(set(self._running), timeout=left)
+        await cancel_and_wait(set(self._running))

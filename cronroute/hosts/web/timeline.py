@@ -7,9 +7,9 @@ from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
+from cronroute import Schedule
 from cronroute.core.view import TaskInfo
 from cronroute.hosts.overview import FAR_FUTURE
-from cronroute.schedule import Schedule
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -18,52 +18,58 @@ Timing = tuple[Schedule, ...]
 
 
 class Outlook(NamedTuple):
+    """The summary at the top of the status page."""
+
     first: tuple[int, str] | None  # the next run of all: its instant and task
     hours: list[tuple[datetime | None, int]]  # tasks due in the rest of this hour, then in 24 more
 
 
-def outlook(nodes: Iterable[TaskInfo], now: datetime) -> Outlook:
-    alike: dict[Timing, list[TaskInfo]] = {}
-    for node in nodes:
-        alike.setdefault(node.schedules, []).append(node)
+def outlook(all_tasks: Iterable[TaskInfo], now: datetime) -> Outlook:
+    """Find the next run of all, and count the tasks that are due in each coming hour."""
+    by_timing: dict[Timing, list[TaskInfo]] = {}
+    for task in all_tasks:
+        by_timing.setdefault(task.schedules, []).append(task)
     start, end = math.ceil(now.timestamp()), FAR_FUTURE
     next_hour = int(now.timestamp()) - now.minute * 60 - now.second + HOUR
-    known = _hours_from(next_hour)
+    known = _cache_for_hour(next_hour)
     firsts, this_hour = [], 0
-    shapes: Counter[bytes] = Counter()
-    for timing, tasks in alike.items():
-        if (first := _first(tasks[0], start, end)) is not None:
+    tasks_by_hours: Counter[bytes] = Counter()
+    for timing, tasks in by_timing.items():
+        if (first := _first_instant(tasks[0], start, end)) is not None:
             firsts.append((first, tasks[0].name))
             this_hour += len(tasks) * (first < next_hour)
             if timing not in known:
                 known[timing] = _slots(tasks[0], next_hour, HOUR)
-            shapes[known[timing]] += len(tasks)
+            tasks_by_hours[known[timing]] += len(tasks)
     hours: list[tuple[datetime | None, int]] = [(None, this_hour)]
     for n in range(24):
-        due = sum(count for slots, count in shapes.items() if n in slots)
+        due = sum(count for slots, count in tasks_by_hours.items() if n in slots)
         hours.append((datetime.fromtimestamp(next_hour + n * HOUR, now.tzinfo), due))
     return Outlook(min(firsts, default=None), hours)
 
 
-def quarters(node: TaskInfo, now: datetime) -> bytes:
+def quarters(task: TaskInfo, now: datetime) -> bytes:
     """Which of the next 96 quarter hours hold a run."""
-    return _slots(node, math.ceil(now.timestamp()), HOUR // 4)
+    return _slots(task, math.ceil(now.timestamp()), HOUR // 4)
 
 
-def _slots(node: TaskInfo, start: int, width: int) -> bytes:
-    """The numbers of the day's slots that hold a run. It leaps over all but a slot's first."""
+def _slots(task: TaskInfo, start: int, width: int) -> bytes:
+    """Split the day from `start` into slots of `width` seconds, and list those that hold a run.
+
+    After a slot's first run it skips to the next slot, so a frequent task costs no more.
+    """
     slots, at = bytearray(), start
-    while (instant := _first(node, at, start + DAY)) is not None:
+    while (instant := _first_instant(task, at, start + DAY)) is not None:
         slots.append((instant - start) // width)
         at = start + (slots[-1] + 1) * width
     return bytes(slots)
 
 
-def _first(node: TaskInfo, start: int, end: int) -> int | None:
-    return next(node.instants(start, end - 1, forward=True), None)
+def _first_instant(task: TaskInfo, start: int, end: int) -> int | None:
+    return next(task.instants(start, end - 1, forward=True), None)
 
 
 @lru_cache(2)
-def _hours_from(start: int) -> dict[Timing, bytes]:
-    """A memo that lasts as long as its hour."""
+def _cache_for_hour(start: int) -> dict[Timing, bytes]:
+    """Each timing's busy hours from `start` on. The next hour gets a new, empty dict."""
     return {}

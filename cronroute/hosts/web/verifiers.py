@@ -1,84 +1,32 @@
-"""For each sender of webhooks: how it signs, what it calls the event, and what answer it wants."""
+"""Verifiers for `Webhook(verify=...)`: each knows how one sender signs and names its events.
 
-import hashlib
+Each raises ValidationError if its secret is empty, or an option is invalid.
+"""
+
 import re
-from base64 import b64encode
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
+from hashlib import sha256
 from hmac import digest
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from starlette.responses import Response
 
-from cronroute.errors import ValidationError
-from cronroute.hosts.web.access import same
-from cronroute.hosts.web.messages import Delivery, form_pairs, parse_form, parse_json, reply
+from cronroute import ValidationError
+from cronroute.hosts.web import replays
+from cronroute.hosts.web.access import equal_in_constant_time
+from cronroute.hosts.web.messages import (
+    Delivery,
+    form_pairs,
+    parse_form,
+    parse_json,
+    reply,
+    text_at,
+)
 from cronroute.hosts.web.secrets import check_secret
+from cronroute.hosts.web.signatures import ENCODINGS, EventParts, Signer, Verifier, seconds_since
 from cronroute.runtime.arguments import Duration, seconds
-from cronroute.runtime.clock import clock
 
 __all__ = ["github", "hmac", "linear", "shopify", "slack", "stripe", "twilio"]
-
-Check = Callable[[Delivery], bool | Awaitable[bool]]
-
-_ENCODINGS: dict[str, Callable[[bytes], str]] = {
-    "hex": bytes.hex,
-    "base64": lambda raw: b64encode(raw).decode(),
-}
-
-
-class Reading(NamedTuple):
-    payload: Any
-    name: str = ""
-    id: str = ""
-
-
-@dataclass(frozen=True)
-class Verifier:
-    check: Check
-    read: Callable[[Delivery], Reading | Response]
-    """What a genuine delivery says, or the answer to one that is only a handshake."""
-    secrets: tuple[bytes, ...] = field(default=(), repr=False)
-    acknowledge: Callable[[], Response] = lambda: reply({"ok": True})
-
-
-class _Signer:
-    def __init__(
-        self, secret: str | bytes, sender: str, algorithm: str = "sha256", encoding: str = "hex"
-    ) -> None:
-        key = check_secret(secret, f"The secret of verifiers.{sender}()")
-        self.keys = tuple({key, key.strip()})  # a secret read from a file ends in a newline
-        self._algorithm, self._encode = algorithm, _ENCODINGS[encoding]
-
-    def made(self, message: bytes, offered: Iterable[str], prefix: str = "") -> bool:
-        """Whether one of the offered signatures is this message's."""
-        good = [prefix + self._encode(digest(key, message, self._algorithm)) for key in self.keys]
-        return any(same(signature, expected) for signature in offered for expected in good)
-
-
-def _age(timestamp: str, per_second: int = 1) -> float:
-    """Seconds since then. What is no timestamp is too old."""
-    if not re.fullmatch(r"[0-9]{1,15}", timestamp):
-        return float("inf")
-    return clock().time() - int(timestamp) / per_second
-
-
-def _field(payload: Any, *path: str) -> str:
-    """The text or number at this path, or ""."""
-    for key in path:
-        payload = payload.get(key) if isinstance(payload, dict) else None
-    return str(payload) if isinstance(payload, str | int) else ""
-
-
-def _dotted(*parts: str) -> str:
-    return ".".join(filter(None, parts))
-
-
-def _unwrapped(delivery: Delivery) -> Any:
-    """GitHub and Slack may send their JSON as a form's one field."""
-    payload = delivery.payload
-    return parse_json(_field(payload, "payload")) if delivery.body[:8] == b"payload=" else payload
 
 
 def hmac(
@@ -92,12 +40,25 @@ def hmac(
     before_body: str = "{timestamp}.",
     tolerance: Duration = 300,
 ) -> Verifier:
-    """`header` holds `prefix` and the body's HMAC.
+    """Verify any sender that puts an HMAC of the body in a header.
 
-    With `timestamp_header` (epoch seconds), what is signed is `before_body` and then the body.
+    Its events are named "received" and have no id. Give them both with `Webhook(event=...)`.
+
+    Args:
+        secret: The key that you share with the sender.
+        header: The header that holds the signature.
+        algorithm: The name of a hash in hashlib.
+        encoding: How the signature is written.
+        prefix: Text before the signature in its header, such as "sha256=".
+        timestamp_header: The header that holds the time of sending, in Unix seconds, if any.
+        before_body: With `timestamp_header`, the text that is signed in front of the body.
+        tolerance: With `timestamp_header`, how far that time may be from now.
+
+    Raises:
+        ValidationError: The secret is empty, or an option is invalid.
     """
     try:
-        _ENCODINGS[encoding](digest(b"key", b"", algorithm))
+        ENCODINGS[encoding](digest(b"key", b"", algorithm))
     except (KeyError, ValueError, TypeError):
         raise ValidationError(
             'algorithm is a hash such as "sha256" and encoding is "hex" or "base64",'
@@ -105,116 +66,186 @@ def hmac(
         ) from None
     if "{timestamp}" not in before_body:
         raise ValidationError("before_body must hold {timestamp}, or anyone could change the time.")
-    signer, limit = _Signer(secret, "hmac", algorithm, encoding), seconds(tolerance, "tolerance")
+    signer, limit = Signer(secret, "hmac", algorithm, encoding), seconds(tolerance, "tolerance")
 
     def check(delivery: Delivery) -> bool:
         message, offered = delivery.body, delivery.headers.get(header, "")
         if timestamp_header:
             timestamp = delivery.headers.get(timestamp_header, "")
-            if abs(_age(timestamp)) > limit:
+            if abs(seconds_since(timestamp)) > limit:
                 return False
             message = before_body.replace("{timestamp}", timestamp).encode() + message
         if encoding == "hex":
             offered = offered[: len(prefix)] + offered[len(prefix) :].lower()
-        return signer.made(message, [offered], prefix)
+        return signer.accepts(message, [offered], prefix)
 
-    return Verifier(check, lambda delivery: Reading(delivery.payload), signer.keys)
+    return Verifier(check, lambda delivery: EventParts(delivery.payload), signer.keys)
 
 
 def github(secret: str | bytes) -> Verifier:
-    """Events such as "push" and "pull_request.opened"."""
-    signer = _Signer(secret, "github")
+    """Verify GitHub's webhooks. Events have names such as "push" and "pull_request.opened".
+
+    Args:
+        secret: The secret in the webhook's settings.
+
+    Raises:
+        ValidationError: The secret is empty.
+    """
+    signer = Signer(secret, "github")
 
     def check(delivery: Delivery) -> bool:
         offered = delivery.headers.get("x-hub-signature-256", "")
-        return signer.made(delivery.body, [offered], "sha256=")
+        return signer.accepts(delivery.body, [offered], "sha256=")
 
-    def read(delivery: Delivery) -> Reading:
-        payload, headers = _unwrapped(delivery), delivery.headers
-        name = _dotted(headers.get("x-github-event", ""), _field(payload, "action"))
-        return Reading(payload, name, headers.get("x-github-delivery", ""))
+    def read(delivery: Delivery) -> EventParts:
+        payload, event = _json_payload(delivery), delivery.headers.get("x-github-event", "")
+        return EventParts(
+            payload,
+            name=_dotted(event, text_at(payload, "action")),
+            id=delivery.headers.get("x-github-delivery", ""),
+            fingerprint="" if replays.github_can_repeat(event, payload) else _body_hash(delivery),
+        )
 
     return Verifier(check, read, signer.keys)
 
 
 def stripe(secret: str | bytes, *, tolerance: Duration = 300) -> Verifier:
-    """Events such as "invoice.paid"."""
-    signer, limit = _Signer(secret, "stripe"), seconds(tolerance, "tolerance")
+    """Verify Stripe's webhooks. Events have names such as "invoice.paid".
+
+    Args:
+        secret: The endpoint's signing secret, which starts with "whsec_".
+        tolerance: How old a request may be.
+
+    Raises:
+        ValidationError: The secret is empty, or `tolerance` isn't a duration.
+    """
+    signer, limit = Signer(secret, "stripe"), seconds(tolerance, "tolerance")
 
     def check(delivery: Delivery) -> bool:
         parts = delivery.headers.get("stripe-signature", "").split(",")
         timestamp = next((part[2:] for part in parts if part.startswith("t=")), "")
         message = f"{timestamp}.".encode() + delivery.body
-        return _age(timestamp) <= limit and signer.made(message, parts, "v1=")
+        return seconds_since(timestamp) <= limit and signer.accepts(message, parts, "v1=")
 
-    def read(delivery: Delivery) -> Reading:
+    def read(delivery: Delivery) -> EventParts:
         payload = delivery.payload
-        return Reading(payload, _field(payload, "type"), _field(payload, "id"))
+        return EventParts(payload, text_at(payload, "type"), text_at(payload, "id"))
 
     return Verifier(check, read, signer.keys)
 
 
 def slack(secret: str | bytes, *, tolerance: Duration = 300) -> Verifier:
-    """Events such as "app_mention", commands such as "/deploy", and "block_actions"."""
+    """Verify Slack's events ("app_mention"), commands ("/deploy") and actions ("block_actions").
+
+    It also answers Slack's URL challenge and certificate check. Slack waits only three seconds
+    for a reply, so slower tasks need `Webhook(wait=False)`.
+
+    Args:
+        secret: The app's signing secret.
+        tolerance: How far a request's time may be from now.
+
+    Raises:
+        ValidationError: The secret is empty, or `tolerance` isn't a duration.
+    """
+    timestamp_header = "x-slack-request-timestamp"
     signed = hmac(
         check_secret(secret, "The secret of verifiers.slack()"),
         header="x-slack-signature",
         prefix="v0=",
-        timestamp_header="x-slack-request-timestamp",
+        timestamp_header=timestamp_header,
         before_body="v0:{timestamp}:",
         tolerance=tolerance,
     )
 
-    def read(delivery: Delivery) -> Reading | Response:
-        payload = _unwrapped(delivery)
-        kind = _field(payload, "type")
-        if kind == "url_verification":
-            return reply({"challenge": _field(payload, "challenge")})
-        name = _field(payload, "event", "type") or _field(payload, "command") or kind
-        return Reading(payload, name, _field(payload, "event_id") or _field(payload, "trigger_id"))
+    def is_certificate_check(delivery: Delivery) -> bool:
+        return b"ssl_check=1" in delivery.body.split(b"&") or delivery.query.get("ssl_check") == "1"
 
-    return Verifier(signed.check, read, signed.secrets, Response)  # Slack shows any body to users
+    def read(delivery: Delivery) -> EventParts | Response:
+        payload = _json_payload(delivery)
+        kind = text_at(payload, "type")
+        if kind == "url_verification":
+            return reply({"challenge": text_at(payload, "challenge")})
+        name = text_at(payload, "event", "type") or text_at(payload, "command") or kind
+        # Some requests, such as "view_closed", have no id, and go by all that was signed.
+        signed_content = _dotted(delivery.headers[timestamp_header], _body_hash(delivery))
+        id = text_at(payload, "event_id") or text_at(payload, "trigger_id") or signed_content
+        return EventParts(payload, name, id)
+
+    # The reply is empty, because Slack would show any body to the user.
+    return Verifier(signed.check, read, signed.secrets, Response, is_certificate_check)
 
 
 def shopify(secret: str | bytes) -> Verifier:
-    """Events such as "orders/create"."""
-    signer = _Signer(secret, "shopify", encoding="base64")
+    """Verify Shopify's webhooks ("orders/create") and its newer Events ("Product.update").
+
+    Shopify waits only five seconds for a reply, so slower tasks need `Webhook(wait=False)`.
+
+    Args:
+        secret: The app's client secret.
+
+    Raises:
+        ValidationError: The secret is empty.
+    """
+    signer = Signer(secret, "shopify", encoding="base64")
+
+    def header(delivery: Delivery, name: str) -> str:
+        headers = delivery.headers
+        return headers.get(f"shopify-{name}") or headers.get(f"x-shopify-{name}", "")
 
     def check(delivery: Delivery) -> bool:
-        return signer.made(delivery.body, [delivery.headers.get("x-shopify-hmac-sha256", "")])
+        return signer.accepts(delivery.body, [header(delivery, "hmac-sha256")])
 
-    def read(delivery: Delivery) -> Reading:
-        # Not X-Shopify-Event-Id, which the different webhooks of one merchant's action share.
-        topic, id = (delivery.headers.get(f"x-shopify-{h}", "") for h in ("topic", "webhook-id"))
-        return Reading(delivery.payload, topic, id)
+    def read(delivery: Delivery) -> EventParts:
+        name = _dotted(header(delivery, "topic"), header(delivery, "action"))
+        can_repeat = replays.shopify_can_repeat(re.split("[/.]", name)[-1], delivery.payload)
+        # One change can go out under several topics, with one body and one Event-Id. So the id is
+        # the Webhook-Id, and the fingerprint includes the name.
+        fingerprint = "" if can_repeat else f"{name} {_body_hash(delivery)}"
+        return EventParts(delivery.payload, name, header(delivery, "webhook-id"), fingerprint)
 
     return Verifier(check, read, signer.keys)
 
 
 def linear(secret: str | bytes, *, tolerance: Duration = 60) -> Verifier:
-    """Events such as "Issue.create"."""
-    signer, limit = _Signer(secret, "linear"), seconds(tolerance, "tolerance")
+    """Verify Linear's webhooks. Events have names such as "Issue.create".
+
+    Args:
+        secret: The webhook's signing secret.
+        tolerance: How far a request's time may be from now.
+
+    Raises:
+        ValidationError: The secret is empty, or `tolerance` isn't a duration.
+    """
+    signer, limit = Signer(secret, "linear"), seconds(tolerance, "tolerance")
 
     def check(delivery: Delivery) -> bool:
         return (
-            signer.made(delivery.body, [delivery.headers.get("linear-signature", "")])
-            and abs(_age(_field(delivery.payload, "webhookTimestamp"), 1000)) <= limit
+            signer.accepts(delivery.body, [delivery.headers.get("linear-signature", "")])
+            and abs(seconds_since(text_at(delivery.payload, "webhookTimestamp"), 1000)) <= limit
         )
 
-    def read(delivery: Delivery) -> Reading:
+    def read(delivery: Delivery) -> EventParts:
         payload = delivery.payload
-        name = _dotted(_field(payload, "type"), _field(payload, "action"))
-        return Reading(payload, name, delivery.headers.get("linear-delivery", ""))
+        name = _dotted(text_at(payload, "type"), text_at(payload, "action"))
+        # The body holds its time to the millisecond, so no other event has the same one.
+        id = delivery.headers.get("linear-delivery", "")
+        return EventParts(payload, name, id, _body_hash(delivery))
 
     return Verifier(check, read, signer.keys)
 
 
 def twilio(auth_token: str | bytes, *, url: str | None = None) -> Verifier:
-    """Events such as "message.received" and "call.completed".
+    """Verify Twilio's webhooks. Events have names such as "message.received" and "call.completed".
 
-    Twilio signs the webhook's address. Give `url` if a proxy changes that and doesn't say so.
+    Args:
+        auth_token: The account's auth token.
+        url: The webhook's address as you gave it to Twilio, which signs it. Needed only behind a
+            proxy that changes the address and sets no X-Forwarded headers.
+
+    Raises:
+        ValidationError: The token is empty, or `url` isn't a whole address.
     """
-    signer = _Signer(auth_token, "twilio", "sha1", "base64")
+    signer = Signer(auth_token, "twilio", "sha1", "base64")
     if url is not None and not re.match(r"https?://[^/]", url):
         raise ValidationError("url is the webhook's whole address, from https:// on.")
 
@@ -222,33 +253,50 @@ def twilio(auth_token: str | bytes, *, url: str | None = None) -> Verifier:
         fields = ""
         if "bodySHA256" not in delivery.query:
             fields = "".join(name + value for name, value in sorted(set(form_pairs(delivery.body))))
-        elif not same(str(delivery.query["bodySHA256"]), hashlib.sha256(delivery.body).hexdigest()):
+        elif not equal_in_constant_time(str(delivery.query["bodySHA256"]), _body_hash(delivery)):
             return False
         address, mark, query = delivery.url.partition("?")
         offered = [delivery.headers.get("x-twilio-signature", "")]
         return any(
-            signer.made(f"{each}{mark}{query}{fields}".encode(), offered)
-            for each in _with_and_without_port((url or address).partition("?")[0])
+            signer.accepts(f"{each}{mark}{query}{fields}".encode(), offered)
+            for each in _addresses_twilio_may_sign(url or address)
         )
 
-    def read(delivery: Delivery) -> Reading:
-        # The content type isn't signed, so the body is read as what it was checked as.
+    def read(delivery: Delivery) -> EventParts:
+        # The content type isn't signed, so parse the body in the way that it was checked.
         is_form = "bodySHA256" not in delivery.query
         payload = (parse_form(delivery.body) or delivery.query) if is_form else delivery.payload
-        message = _field(payload, "MessageStatus") or _field(payload, "SmsStatus")
-        call, sid = _field(payload, "CallStatus"), _field(payload, "MessageSid")
+        message = text_at(payload, "MessageStatus") or text_at(payload, "SmsStatus")
+        call, sid = text_at(payload, "CallStatus"), text_at(payload, "MessageSid")
         name = f"message.{message}" if message else call and f"call.{call}"
         id = delivery.headers.get("i-twilio-idempotency-token", sid and _dotted(sid, message))
-        return Reading(payload, name, id)
+        # Not the body's hash: its fields can be reordered without changing the signature.
+        signature = delivery.headers["x-twilio-signature"]
+        fingerprint = "" if replays.twilio_can_repeat(payload) else signature
+        return EventParts(payload, name, id, fingerprint)
 
     return Verifier(
         check, read, signer.keys, lambda: Response("<Response/>", media_type="text/xml")
     )
 
 
-def _with_and_without_port(url: str) -> set[str]:
-    """Twilio signs either."""
-    parts = urlsplit(url)
+def _addresses_twilio_may_sign(url: str) -> set[str]:
+    """With and without the port. A fragment, which holds retry settings, is never signed."""
+    parts = urlsplit(url)._replace(query="", fragment="")
     host = re.sub(r":\d+$", "", parts.netloc)
     port = parts.port or (443 if parts.scheme == "https" else 80)
     return {parts._replace(netloc=netloc).geturl() for netloc in (host, f"{host}:{port}")}
+
+
+def _dotted(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def _body_hash(delivery: Delivery) -> str:
+    return sha256(delivery.body).hexdigest()
+
+
+def _json_payload(delivery: Delivery) -> Any:
+    """GitHub and Slack may send their JSON as the only field of a form."""
+    payload = delivery.payload
+    return parse_json(text_at(payload, "payload")) if delivery.body[:8] == b"payload=" else payload

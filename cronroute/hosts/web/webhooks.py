@@ -1,4 +1,4 @@
-"""A webhook turns a verified request into an event. Its replies go to outsiders."""
+"""Turns a verified request into an event. Replies go to outsiders, so they give no details."""
 
 import inspect
 import logging
@@ -9,14 +9,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from cronroute.core.report import Report, explain, one_line
-from cronroute.core.task import Listener
-from cronroute.core.triggers import LONGEST_NAME, Event
-from cronroute.errors import CronrouteError, StoreUnavailable, ValidationError
-from cronroute.hosts.web import verifiers
+from cronroute import CronrouteError, Event, Report, StoreUnavailable, ValidationError
+from cronroute.core.report import explain, one_line
+from cronroute.core.triggers import LONGEST_NAME
+from cronroute.hosts.web import replays, verifiers
 from cronroute.hosts.web.messages import Delivery, read_body
+from cronroute.hosts.web.signatures import Check, EventParts, Verifier
 from cronroute.hosts.web.site import Site
-from cronroute.hosts.web.verifiers import Check, Reading, Verifier
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 UNNAMED = "received"
@@ -25,7 +24,17 @@ log = logging.getLogger("cronroute")
 
 
 class WebhookError(CronrouteError):
-    """Raise it in a task to fail, and answer the sender with this status and message."""
+    """Raise it in a task or a `verify` function to choose the reply that the sender gets.
+
+    A task that raises it is recorded as failed.
+
+    Args:
+        status: The reply's HTTP status, from 400 to 599.
+        message: The reply's "error". The sender sees it.
+
+    Raises:
+        ValidationError: The status is outside that range.
+    """
 
     def __init__(self, status: int, message: str = "") -> None:
         if not isinstance(status, int) or not 400 <= status <= 599:
@@ -38,10 +47,24 @@ class WebhookError(CronrouteError):
 
 
 class Webhook:
-    """`/webhooks/<name>`, whose events have the source `name`.
+    """A route, `/webhooks/<name>`, that turns each genuine request into an event.
 
-    `verify` is one of `verifiers`, or a function that returns True for a genuine Delivery.
-    `event` makes the Event from a genuine Delivery, in place of the verifier.
+    Pass it to `create_app(webhooks=[...])`, and listen with `@handler.on(name, ...)`.
+
+    Args:
+        name: The last part of the route, and the source of its events.
+        verify: One of `verifiers`, or a function, sync or async, that takes a `Delivery` and
+            returns True if it is genuine.
+        methods: The HTTP methods to accept.
+        event: A function that makes the `Event` from a genuine `Delivery`. By default the
+            verifier does.
+
+    Raises:
+        ValidationError: There is no verifier, or another argument is invalid.
+
+    Example:
+        >>> Webhook("github", verify=verifiers.github("the secret that you gave GitHub"))
+        Webhook('github')
     """
 
     def __init__(
@@ -52,18 +75,20 @@ class Webhook:
         methods: str | Iterable[str] = "POST",
         event: Callable[[Delivery], Event] | None = None,
     ) -> None:
-        self.name = Listener.checked(name, "*", None).source
-        if not re.fullmatch(r"[\w-][\w.-]*", name):
+        if not isinstance(name, str) or not re.fullmatch(r"[\w-][\w.-]{0,999}", name):
             raise ValidationError(
                 f"A webhook's name is letters, digits, '-', '_' and '.', not {name!r:.60}."
             )
+        if name in ("cron", "manual"):  # the sources of ticks and of fired tasks
+            raise ValidationError(f"{name!r} isn't a source of events: choose another name.")
+        self.name = name
         if not isinstance(verify, Verifier):
             if not callable(verify) or verify in [getattr(verifiers, n) for n in verifiers.__all__]:
                 raise ValidationError(
                     f"The webhook {name!r} needs a verifier, or anyone could run its tasks:"
                     " verify=verifiers.github(secret), say, or a function of the Delivery."
                 )
-            verify = Verifier(verify, lambda d: Reading(d.payload if d.body else d.query or None))
+            verify = Verifier(verify, _body_or_query)
         self.verifier = verify
         self.methods = [
             str(m).upper() for m in ([methods] if isinstance(methods, str) else methods)
@@ -78,11 +103,21 @@ class Webhook:
         return f"Webhook({self.name!r})"
 
 
+def _body_or_query(delivery: Delivery) -> EventParts:
+    return EventParts(delivery.payload if delivery.body else delivery.query or None)
+
+
 async def receive(webhook: Webhook, site: Site, request: Request) -> Response:
+    """Handle one request to a webhook: verify it, run its event, and reply."""
     try:
         delivery = Delivery(request, await read_body(request, site.max_body))
+        if webhook.verifier.is_probe(delivery):
+            return webhook.verifier.acknowledge()
         await _verify(webhook, delivery)
-        event = _read(webhook, delivery)
+        event = await _read_event(webhook, site, delivery)
+    except StoreUnavailable as error:
+        log.warning("webhook %r put off a request: %s", webhook.name, one_line(str(error)))
+        raise _try_again() from None
     except (HTTPException, WebhookError) as error:
         refusal = _refusal(error)
         log.warning("webhook %r refused a request: %s", webhook.name, one_line(str(refusal)))
@@ -95,42 +130,51 @@ async def receive(webhook: Webhook, site: Site, request: Request) -> Response:
 
 async def _verify(webhook: Webhook, delivery: Delivery) -> None:
     try:
-        verdict = webhook.verifier.check(delivery)
-        if inspect.isawaitable(verdict):
-            verdict = await verdict
-        if not isinstance(verdict, bool | None):  # such as the text "bad signature", which is true
-            raise TypeError(f"it returned a {type(verdict).__name__}, not True or False")
+        is_genuine = webhook.verifier.check(delivery)
+        if inspect.isawaitable(is_genuine):
+            is_genuine = await is_genuine
+        if not isinstance(is_genuine, bool | None):  # the text "bad signature" would pass
+            raise TypeError(f"it returned a {type(is_genuine).__name__}, not True or False")
     except WebhookError:
         raise
     except Exception as error:
         log.warning("webhook %r: its verifier failed: %s", webhook.name, one_line(explain(error)))
-        verdict = False
-    if not verdict:
+        is_genuine = False
+    if not is_genuine:
         raise HTTPException(401, "The signature is missing, wrong or too old.")
 
 
-def _read(webhook: Webhook, delivery: Delivery) -> Event | Response:
-    reading = webhook.verifier.read(delivery)
-    if isinstance(reading, Response):
-        return reading
+async def _read_event(webhook: Webhook, site: Site, delivery: Delivery) -> Event | Response:
+    """Return the delivery's event, or the answer to a handshake."""
+    parts = webhook.verifier.read(delivery)
+    if isinstance(parts, Response):
+        return parts
     if webhook.event:
         return webhook.event(delivery)
-    if max(len(reading.name), len(reading.id)) > LONGEST_NAME:
+    if max(len(parts.name), len(parts.id)) > LONGEST_NAME:
         raise HTTPException(400, f"The event's name or id is over {LONGEST_NAME} characters.")
-    return Event(webhook.name, reading.name or UNNAMED, reading.payload, id=reading.id or None)
+    event = Event(webhook.name, parts.name or UNNAMED, parts.payload, id=parts.id or None)
+    if not parts.fingerprint:
+        return event
+    first_id = await replays.first_id(site.rows, webhook.name, parts.fingerprint, event.id)
+    return Event(event.source, event.name, event.payload, id=first_id)
 
 
 def _raise_unless_done(report: Report) -> None:
-    """Whatever calls for another delivery comes before a task's own refusal."""
+    """Raise the reply for an event that isn't done. A reason to redeliver beats a WebhookError."""
     errors = [run.error for run in report.failures]
     if any(not isinstance(error, WebhookError | StoreUnavailable) for error in errors):
         raise HTTPException(500, "A task failed.")
     refusals = [error for error in errors if isinstance(error, WebhookError)]
-    # A duplicate of a run in progress is put off too: that run may yet fail, with nobody to hear.
+    # A duplicate of a running delivery is deferred too. If that run fails, it must come again.
     if report.deferred or len(refusals) < len(errors):
-        raise HTTPException(503, "Not now. Deliver it again.", {"Retry-After": "30"})
+        raise _try_again()
     if refusals:
         raise _refusal(max(refusals, key=lambda error: error.status))
+
+
+def _try_again() -> HTTPException:
+    return HTTPException(503, "Not now. Deliver it again.", {"Retry-After": "30"})
 
 
 def _refusal(error: HTTPException | WebhookError) -> HTTPException:

@@ -10,9 +10,10 @@ import pytest
 
 from cronroute import CronHandler, Task, ValidationError
 from cronroute.hosts.web import Webhook, create_app, verifiers
-from cronroute.stores import MemoryStore
+from cronroute.stores import MemoryStore, RedisStore
 from cronroute.testing.virtual_time import run_virtual
 from tests.hosts.web.support import BEARER, TOKEN, client_of, nothing, raising
+from tests.servers import redis_server
 
 GUARDED = [
     ("GET", "/"),
@@ -47,6 +48,19 @@ def test_a_token_is_required(handler, token):
         create_app(handler)
 
 
+@pytest.mark.parametrize("token", ["a", "x" * 15, b"x" * 15, "é" * 15, "x" * 15 + " \n"])
+def test_a_short_token_is_refused(handler, token):
+    with pytest.raises(ValidationError, match="at least 16 characters"):
+        create_app(handler, token=token)
+    assert create_app(handler, token="x" * 16)
+
+
+def test_the_token_may_come_beside_googles_own(start, handler):
+    client = start(handler, headers={"Authorization": "Bearer an.oidc.token"})
+    for value, status in [(TOKEN, 200), (f"Bearer {TOKEN}", 200), (TOKEN[:-1], 401), ("", 401)]:
+        assert client.post("/tick", headers={"X-Cronroute-Token": value}).status_code == status
+
+
 def test_nothing_answers_without_the_token(start, handler):
     client = start(handler, headers={})
     wrong = ["Bearer", "Bearer x", f"Bearer {TOKEN}x", f"Bearer {TOKEN[:-1]}", TOKEN, "Bearer é☃"]
@@ -66,8 +80,8 @@ def test_nothing_answers_without_the_token(start, handler):
 @pytest.mark.parametrize(
     ("token", "header"),
     [
-        ("pässwort-☃à", "Bearer pässwort-☃à".encode()),
-        ("pässwort", "Bearer pässwort".encode("latin-1")),
+        ("ein-langes-pässwort-☃à", "Bearer ein-langes-pässwort-☃à".encode()),
+        ("ein-langes-pässwort", "Bearer ein-langes-pässwort".encode("latin-1")),
         ("read-from-a-file\n", b"bearer  read-from-a-file"),
     ],
 )
@@ -100,7 +114,19 @@ def test_sign_out(start, handler):
     assert client.get("/tasks").status_code == 401
 
 
-def test_a_session_is_stateless_signed_and_expires(handler):
+def test_a_copied_cookie_ends_at_sign_out_on_redis(start):
+    with redis_server() as server:
+        here, there = (
+            start(CronHandler(store=RedisStore(server.url, namespace="web")), {}) for _ in range(2)
+        )
+        csrf = signed_in(here)
+        there.cookies = dict(here.cookies)
+        assert there.get("/tasks").status_code == 200
+        here.post("/sign-out", data={"csrf": csrf})
+        assert there.get("/tasks").status_code == 401
+
+
+def test_a_session_is_signed_and_expires(handler):
     async def status(cookie, token=TOKEN):
         async with client_of(create_app(handler, token=token)) as replica:
             return (await replica.get("/tasks", headers={"Cookie": cookie.encode()})).status_code
@@ -114,7 +140,7 @@ def test_a_session_is_stateless_signed_and_expires(handler):
         name = cookie.partition("=")[0]
         for changed in (cookie.replace("=1", "=2"), cookie[:-1], f"{name}=", f"{name}=é.☃.x"):
             assert await status(changed) == 401
-        assert await status(cookie, "the-next-token") == 401
+        assert await status(cookie, "the-token-that-comes-next") == 401
         await asyncio.sleep(12 * 3600 - 5)
         assert await status(cookie) == 200
         await asyncio.sleep(10)
@@ -165,10 +191,10 @@ def test_secrets_stay_out_of_replies_and_logs(start, caplog, secret, spell):
     assert secret[:8] not in repr([hook, hook.verifier, vars(hook)])
 
 
-def test_a_short_token_does_not_shred_other_words(start):
-    client = start(CronHandler({"t": Task(raising(OSError("qz, aqzb")))}), {}, "qz")
-    response = client.post("/tasks/t/fire", headers={"Authorization": "Bearer qz"})
-    assert response.json()["runs"][0]["reason"] == "OSError: [hidden], aqzb"
+def test_a_short_secret_does_not_shred_other_words(start):
+    handler = CronHandler({"t": Task(raising(OSError("qz, aqzb")))})
+    client = start(handler, webhooks=[Webhook("hook", verifiers.hmac("qz"))])
+    assert client.post("/tasks/t/fire").json()["runs"][0]["reason"] == "OSError: [hidden], aqzb"
 
 
 def python(code):

@@ -80,6 +80,53 @@ def test_vercel_ticks_anywhere_in_the_hour(cron, now, instant):
     assert ran(response) == [("t", instant)]
 
 
+def nine_in(*zones):
+    return {zone: Task(nothing, "0 9 * * *", timezone=zone) for zone in zones}
+
+
+def from_vercel(app, now, scheduled=None, path="/tick"):
+    headers = {"x-vercel-cron-schedule": "0 9 * * *"}
+    if scheduled:
+        headers["ce-vssscheduledat"] = f"2027-03-01T{scheduled}:00.000Z"
+    return ask(app, "POST", path, now=f"2027-03-01T{now}Z", headers=headers)
+
+
+@pytest.mark.parametrize("sends_the_time", [True, False])
+@pytest.mark.parametrize(
+    ("zone", "hour"), [("Europe/Berlin", "08"), ("UTC", "09"), ("America/New_York", "14")]
+)
+def test_a_vercel_schedule_is_routed_to_the_zone_that_is_due(zone, hour, sends_the_time):
+    app = app_of(**nine_in("UTC", "Europe/Berlin", "America/New_York"))
+    response = from_vercel(app, f"{hour}:14", sends_the_time and f"{hour}:00")
+    assert ran(response) == [(zone, f"2027-03-01T{hour}:00")]
+
+
+def test_a_vercel_schedule_in_the_wrong_zone_runs_nothing():
+    app = app_of(**nine_in("Europe/Berlin"))
+    assert from_vercel(app, "09:00").status_code == 400
+    assert from_vercel(app, "09:00", "09:00").status_code == 400
+
+
+def test_vercel_schedules_in_zones_that_coincide_each_run_once():
+    tasks = nine_in("UTC", "Europe/London")
+    app = app_of(MemoryStore(), **tasks)
+    replies = [from_vercel(app, "09:03", "09:00").json()["runs"] for _ in tasks]
+    assert [[run["status"] for run in runs] for runs in replies] == [
+        ["succeeded"] * 2,
+        ["skipped"] * 2,
+    ]
+    app = app_of(**tasks)
+    assert "?timezone=" in from_vercel(app, "09:03", "09:00").json()["error"]
+    response = from_vercel(app, "09:03", "09:00", "/tick?timezone=Europe/London")
+    assert ran(response) == [("Europe/London", "2027-03-01T09:00")]
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "UTC+01:00"])
+def test_the_query_gives_a_ticks_zone(zone):
+    response = ask(app_of(**nine_in(zone)), "GET", f"/tick?cron=0 9 * * *&timezone={zone}")
+    assert ran(response) == [(zone, "2027-03-01T08:00")]
+
+
 @pytest.mark.parametrize(
     ("query", "headers", "says"),
     [

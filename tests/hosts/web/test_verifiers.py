@@ -188,6 +188,25 @@ def test_slack_commands_and_buttons(fields, name):
     assert (event.name, event.id, response.content) == (name, "t1", b"")
 
 
+def test_slacks_certificate_check_is_answered_and_runs_nothing():
+    slack = verifiers.slack(SECRET)
+    for body in "ssl_check=1&token=x", "command=%2Fdeploy&trigger_id=t1&ssl_check=1":
+        response, event = deliver(slack, body, FORM)
+        assert (response.status_code, response.content, event) == (200, b"", None)
+    body = urlencode({"command": "/deploy", "text": "a&ssl_check=1"})
+    assert deliver(slack, body, FORM)[0].status_code == 401
+    assert deliver(slack, body, by_slack(body) | FORM)[1].name == "/deploy"
+
+
+def test_shopifys_headers_need_no_prefix():
+    body = '{"topic": "Product", "action": "update"}'
+    headers = {name.removeprefix("X-"): value for name, value in by_shopify(body).items()}
+    headers |= {"Shopify-Topic": "Product", "Shopify-Action": "update"}
+    _, event = deliver(verifiers.shopify(SECRET), body, headers)
+    assert (event.name, event.id) == ("Product.update", "d1")
+    assert deliver(verifiers.shopify(SECRET), body + " ", headers)[0].status_code == 401
+
+
 PROXY = {"X-Forwarded-Proto": "https, http", "X-Forwarded-Host": "pub.example"}
 
 
@@ -201,6 +220,8 @@ PROXY = {"X-Forwarded-Proto": "https, http", "X-Forwarded-Host": "pub.example"}
         ("https://pub.example:443/my%20app", PROXY, None),
         ("https://pub.example/edge/my%20app", PROXY | {"X-Forwarded-Prefix": "/edge"}, None),
         ("https://pub.example/x", {}, f"https://pub.example/x{PATH}"),
+        ("https://pub.example/x", {}, f"https://pub.example/x{PATH}#rc=2&rp=5xx"),
+        ("https://pub.example/x", {}, f"https://pub.example/x{PATH}?b=%2B1&a=2#rc=2&rp=5xx"),
     ],
 )
 def test_twilio_under_a_prefix_and_behind_a_proxy(signed, headers, url):
