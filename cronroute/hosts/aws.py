@@ -12,29 +12,27 @@ from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import unquote_plus
 
+from cronroute import CronHandler, Event, Report, TaskTimeout, Tick, ValidationError, parse_cron
 from cronroute.core.context import Env
-from cronroute.core.report import Report, one_line
-from cronroute.core.triggers import Event, Tick
-from cronroute.errors import TaskTimeout, ValidationError
-from cronroute.handler import CronHandler
+from cronroute.core.report import one_line
 from cronroute.hosts.messages import (
     Message,
     PlatformEvent,
     deliver,
-    own_minute,
     raise_unless_handled,
+    start_of_minute,
 )
 from cronroute.runtime.clock import CURRENT_CLOCK, Clock
 from cronroute.runtime.text import digest
-from cronroute.schedule import parse_cron
 
 T = TypeVar("T")
 
-# Tasks are cancelled this long before the deadline, to leave time for recording them.
+# Tasks are cancelled before Lambda's deadline, to leave time for recording them. The margin is
+# this share of the invocation's time, up to a limit in seconds.
 MARGIN_SHARE = 0.2
 LONGEST_MARGIN = 5.0
 
-_INPUT = '{"time": "<aws.scheduler.scheduled-time>"}'
+_SCHEDULER_INPUT = '{"time": "<aws.scheduler.scheduled-time>"}'
 
 log = logging.getLogger("cronroute")
 
@@ -42,10 +40,30 @@ log = logging.getLogger("cronroute")
 def lambda_handler(
     handler: CronHandler[Env], env: Env | None = None, *, report_batch_item_failures: bool = False
 ) -> Callable[[Any, Any], dict[str, Any]]:
-    """The function for Lambda to call.
+    """Make the function that AWS Lambda calls.
 
-    Set `report_batch_item_failures` only if the SQS trigger has ReportBatchItemFailures: without
-    it, Lambda ignores the list of failures and deletes the whole batch.
+    It takes ticks from EventBridge rules and Scheduler, and events from SQS and S3. If a task
+    fails, or the event is of any other kind, it raises, and so the invocation fails.
+
+    Args:
+        handler: The tasks to run.
+        env: What tasks get as `ctx.env`.
+        report_batch_item_failures: Send back only the SQS messages that failed, not their whole
+            batch. Set it only if every SQS trigger has ReportBatchItemFailures. Otherwise Lambda
+            ignores the list, and deletes the failed messages too.
+
+    Returns:
+        A function of Lambda's `event` and `context`. Its reply never holds a task's result.
+
+    Raises:
+        ValidationError: `handler` isn't a CronHandler.
+
+    Example:
+        >>> from cronroute import CronHandler, Task
+        >>> from cronroute.testing import samples
+        >>> main = lambda_handler(CronHandler({"sync": Task(lambda: None, "* * * * *")}))
+        >>> main(samples.eventbridge_rule(), samples.lambda_context())["runs"][0]["status"]
+        'succeeded'
     """
     if not isinstance(handler, CronHandler):
         raise ValidationError(
@@ -59,25 +77,25 @@ def lambda_handler(
                 return from_sqs(records, context)
             case {"Event": "s3:TestEvent"} | {"Records": [{"eventSource": "aws:s3"}, *_]}:
                 if (events := _s3_events(event)) is None:
-                    raise _unknown(event)
+                    raise _unknown_event_error(event)
                 messages = [Message([each]) for each in events]
-                _run(partial(deliver, handler, messages, env), context)
+                _run_until_deadline(partial(deliver, handler, messages, env), context)
                 raise_unless_handled(messages)
                 return _summary(report for message in messages for report in message.reports)
-        return _summary([_run(partial(handler, _tick(event), env), context)])
+        return _summary([_run_until_deadline(partial(handler, _tick(event), env), context)])
 
     def from_sqs(records: list[Any], context: Any) -> dict[str, Any]:
         messages = list(map(_sqs_message, records))
 
-        def can_answer_in_part() -> bool:
+        def can_report_partial_failure() -> bool:
             return report_batch_item_failures and any(message.handled for message in messages)
 
         try:
-            _run(partial(deliver, handler, messages, env), context)
+            _run_until_deadline(partial(deliver, handler, messages, env), context)
         except TaskTimeout:
-            if not can_answer_in_part():
+            if not can_report_partial_failure():
                 raise
-        if not can_answer_in_part():
+        if not can_report_partial_failure():
             raise_unless_handled(messages)
         left = [r for r, message in zip(records, messages, strict=True) if not message.handled]
         return {"batchItemFailures": [{"itemIdentifier": record["messageId"]} for record in left]}
@@ -88,48 +106,49 @@ def lambda_handler(
 def _tick(event: Any) -> Tick:
     match event:
         case {"detail-type": "Scheduled Event", "time": time}:
-            return Tick(at=_minute(time))
+            return Tick(at=_parse_minute(time))
         case {"time": time, "cron": cron, **rest} if rest.keys() <= {"timezone"}:
             zone: Any = rest.get("timezone")
-            return Tick(at=_minute(time), cron=parse_cron(cron, timezone=zone, dialect="aws"))
+            return Tick(at=_parse_minute(time), cron=parse_cron(cron, timezone=zone, dialect="aws"))
         case {"time": time, **rest} if rest.keys() <= {"timezone"}:
-            return Tick(at=_minute(time))
-    raise _unknown(event)
+            return Tick(at=_parse_minute(time))
+    raise _unknown_event_error(event)
 
 
-def _minute(time: Any) -> datetime:
+def _parse_minute(time: Any) -> datetime:
     with suppress(TypeError, ValueError):
-        return own_minute(datetime.fromisoformat(time))
+        return start_of_minute(datetime.fromisoformat(time))
     raise ValidationError(
         f'The event\'s "time" is {time!r:.60}, not a time such as "2027-03-01T09:00:00Z".'
-        f" Only EventBridge Scheduler fills in the Input {_INPUT}."
+        f" Only EventBridge Scheduler fills in the Input {_SCHEDULER_INPUT}."
     )
 
 
-def _unknown(event: Any) -> ValidationError:
-    # Only its keys are shown: the values may be anyone's data.
+def _unknown_event_error(event: Any) -> ValidationError:
+    # Show only its keys, since the values may be private.
     shape = f"the keys {list(event)!r:.200}" if isinstance(event, dict) else "no keys"
     return ValidationError(
         f"This event, with {shape}, is not from an EventBridge schedule, SQS or S3. A rule needs no"
-        f' Input. A Scheduler\'s is {_INPUT}, which may also have "cron" and "timezone".'
+        f" Input. A Scheduler's is {_SCHEDULER_INPUT},"
+        ' which may also have "cron" and "timezone".'
     )
 
 
 def _sqs_message(record: Any) -> Message:
     match record:
         case {"messageId": str(message_id), "body": str(text), "eventSourceARN": str(arn)}:
-            queue, body = arn.rpartition(":")[2], _decoded(text)
+            queue, body = arn.rpartition(":")[2], _decode_body(text)
             events = _s3_events(body)
             if events is None:
                 events = [PlatformEvent("sqs", queue, body, message_id, record)]
-            # A standard queue's messages may have groups too, which promise no order.
+            # Standard queues can have groups too, but only FIFO queues keep their order.
             group = record.get("attributes", {}).get("MessageGroupId", queue)
             return Message(events, group if queue.endswith(".fifo") else None)
-    raise _unknown(record)
+    raise _unknown_event_error(record)
 
 
-def _decoded(body: str) -> Any:
-    """A JSON object or array. Any other body stays text, so that "0042" and "42" are alike."""
+def _decode_body(body: str) -> Any:
+    """Decode a JSON object or array. Any other body stays text, so "42" is treated like "0042"."""
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(body), dict | list):
             return value
@@ -137,7 +156,7 @@ def _decoded(body: str) -> Any:
 
 
 def _s3_events(notification: Any) -> list[Event] | None:
-    """None if it isn't from S3."""
+    """Return the events in an S3 notification, or None if it isn't one."""
     match notification:
         case {"Service": "Amazon S3", "Event": "s3:TestEvent"}:
             return []
@@ -169,7 +188,7 @@ def _s3_event(record: Any) -> Event | None:
 
 
 def _summary(reports: Iterable[Report]) -> dict[str, Any]:
-    """Without the tasks' results, which may be secret, huge or not JSON."""
+    """The invocation's reply. It leaves out results, which may be secret, huge or not JSON."""
     runs = [
         {
             "task": one_line(run.task),
@@ -185,27 +204,29 @@ def _summary(reports: Iterable[Report]) -> dict[str, Any]:
     return {"runs": runs}
 
 
-class _Invocation(Clock):
-    """The real machine, noting each thread that a task runs in."""
+class _ThreadTrackingClock(Clock):
+    """The real clock, which also keeps a list of the threads that tasks run in."""
 
     def __init__(self) -> None:
         self.threads: list[Future[Any]] = []
 
     def join(self, job: "Future[T]") -> "asyncio.Future[T]":
+        """Await a task's thread, and add it to the list."""
         self.threads.append(job)
         return super().join(job)
 
 
 @cache
 def _runner() -> asyncio.Runner:
-    """One loop for the life of the process: clients that warm invocations reuse belong to it."""
+    """One event loop for the whole process, so that warm invocations can reuse async clients."""
     return asyncio.Runner()
 
 
-def _run(work: Callable[[], Awaitable[T]], context: Any) -> T:
+def _run_until_deadline(work: Callable[[], Awaitable[T]], context: Any) -> T:
+    """Run `work`. Shortly before Lambda's timeout, cancel it and raise TaskTimeout."""
     if asyncio._get_running_loop():
         raise ValidationError("An event loop is running here: use `await handler(tick)`.")
-    invocation = _Invocation()
+    clock = _ThreadTrackingClock()
 
     def remaining() -> float:
         return float(context.get_remaining_time_in_millis() / 1000)
@@ -213,7 +234,7 @@ def _run(work: Callable[[], Awaitable[T]], context: Any) -> T:
     async def before_deadline() -> T:
         if context is None:
             return await work()
-        CURRENT_CLOCK.set(invocation)
+        CURRENT_CLOCK.set(clock)
         limit = remaining() - min(LONGEST_MARGIN, remaining() * MARGIN_SHARE)
         try:
             async with asyncio.timeout(limit) as deadline:
@@ -223,9 +244,13 @@ def _run(work: Callable[[], Awaitable[T]], context: Any) -> T:
                 raise
         error = TaskTimeout(f"Tasks were cancelled after {limit:.1f} s, near Lambda's timeout.")
         log.error("%s", error)
-        # Returning would freeze a thread that still runs, to wake it in some later invocation.
-        # So it has until the deadline, when Lambda ends the process.
-        wait(invocation.threads, remaining() + 1)
         raise error
 
-    return _runner().run(before_deadline(), context=contextvars.copy_context())
+    try:
+        return _runner().run(before_deadline(), context=contextvars.copy_context())
+    finally:
+        # A timed-out task's thread may still be running. Returning would freeze it, and it would
+        # wake in a later invocation, perhaps hours on. So wait until it ends or Lambda kills it.
+        if running := [thread for thread in clock.threads if not thread.done()]:
+            log.warning("waiting for the threads of %d timed-out tasks to end", len(running))
+            wait(running, remaining() + 1)

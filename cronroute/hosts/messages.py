@@ -6,17 +6,15 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from cronroute.core.report import Report, explain, one_line
-from cronroute.core.triggers import Event
-from cronroute.errors import NotHandled, TickFailed
-from cronroute.handler import CronHandler
+from cronroute import CronHandler, Event, NotHandled, Report, TickFailed
+from cronroute.core.report import explain, one_line
 
 log = logging.getLogger("cronroute")
 
 
 @dataclass(frozen=True, slots=True, init=False)
 class PlatformEvent(Event):
-    """An event that also has `raw`: the record or message as the platform gave it."""
+    """An event from AWS or Cloudflare. `raw` is the record or message as the platform gave it."""
 
     raw: Any = field(repr=False)
 
@@ -27,25 +25,25 @@ class PlatformEvent(Event):
 
 @dataclass(eq=False)
 class Message:
-    """What a platform either forgets or delivers again, as a whole."""
+    """One unit of delivery: the platform either deletes it or sends all its events again."""
 
     events: Sequence[Event]
-    group: str | None = None  # no later message of its group runs unless it is handled
+    group: str | None = None  # in a FIFO group, later messages wait until this one is handled
     handled: bool = False
     deferred: bool = False  # nothing failed, but a task was busy
     error: Exception | None = None
     reports: list[Report] = field(default_factory=list)
 
 
-def own_minute(at: datetime) -> datetime:
-    """These platforms fire during a minute: :59 is late for that one, not early for the next."""
+def start_of_minute(at: datetime) -> datetime:
+    """Drop the seconds. These platforms fire anywhere in the minute: :59 is late, not early."""
     return at.replace(second=0, microsecond=0)
 
 
 async def deliver(handler: CronHandler[Any], messages: Sequence[Message], env: Any) -> None:
-    """Run the messages, and note on each how it went.
+    """Run each message's events, and record the outcome on the message.
 
-    One at a time: side by side they would contend for the store's rows, and for their own locks.
+    Messages run one at a time. Together they would compete for the same rows and locks.
     """
     handler.validate()
     stopped = set()
@@ -57,6 +55,7 @@ async def deliver(handler: CronHandler[Any], messages: Sequence[Message], env: A
 
 
 def raise_unless_handled(messages: Sequence[Message]) -> None:
+    """Fail the invocation if any message must be delivered again."""
     if left := [message for message in messages if not message.handled]:
         error = next(message.error for message in left if message.error)
         if len(messages) == 1:

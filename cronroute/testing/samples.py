@@ -1,4 +1,4 @@
-"""What AWS and Cloudflare hand to a function, for calling yours in a test.
+"""Samples of what AWS and Cloudflare pass to a function, for calling yours in a test.
 
 `at` is a datetime or ISO text, in UTC unless it says otherwise. Each call makes new ids: pass the
 same sample twice to test a redelivery.
@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import quote_plus
 from uuid import uuid4
 
-from cronroute.core.triggers import Tick
+from cronroute import Tick
 
 When = datetime | str | None
 Json = dict[str, Any]
@@ -25,20 +25,20 @@ _ACCOUNT = "123456789012"
 _REGION = "us-east-1"
 
 
-def _moment(at: When = None) -> datetime:
+def _to_utc(at: When = None) -> datetime:
     return Tick(at=datetime.fromisoformat(at) if isinstance(at, str) else at).at
 
 
 def _iso(at: When = None, precision: str = "seconds") -> str:
-    return _moment(at).isoformat(timespec=precision).replace("+00:00", "Z")
+    return _to_utc(at).isoformat(timespec=precision).replace("+00:00", "Z")
 
 
 def _milliseconds(at: When = None) -> int:
-    return round(_moment(at).timestamp() * 1000)
+    return round(_to_utc(at).timestamp() * 1000)
 
 
 def lambda_context(timeout: float = 900) -> Any:
-    """Lambda's `context`, with its deadline `timeout` seconds from now."""
+    """Make Lambda's `context` argument, with its deadline `timeout` seconds from now."""
     deadline = time.monotonic() + timeout
     return SimpleNamespace(
         aws_request_id=str(uuid4()),
@@ -48,7 +48,11 @@ def lambda_context(timeout: float = 900) -> Any:
 
 
 def eventbridge_rule(at: When = None) -> Json:
-    """A scheduled rule's event."""
+    """Make the event of a scheduled EventBridge rule.
+
+    Args:
+        at: The scheduled time, as a datetime or ISO text. By default, now.
+    """
     return {
         "version": "0",
         "id": str(uuid4()),
@@ -65,13 +69,29 @@ def eventbridge_rule(at: When = None) -> Json:
 def eventbridge_scheduler(
     at: When = None, *, cron: str | None = None, timezone: str | None = None
 ) -> Json:
-    """A Scheduler's Input, with the time filled in."""
+    """Make the Input of an EventBridge Scheduler schedule, with its time filled in.
+
+    Args:
+        at: The scheduled time, as a datetime or ISO text. By default, now.
+        cron: The schedule's expression in AWS's dialect, if the Input includes it.
+        timezone: That expression's time zone.
+    """
     given = {"time": _iso(at), "cron": cron, "timezone": timezone}
     return {key: value for key, value in given.items() if value is not None}
 
 
 def sqs(*bodies: object, queue: str = "jobs", group: str = "1") -> Json:
-    """A batch. A body that isn't text is sent as JSON. `group` is for a queue named "*.fifo"."""
+    """Make a batch of SQS messages.
+
+    Args:
+        *bodies: Each message's body. One that isn't text is sent as JSON.
+        queue: The queue's name. One that ends in ".fifo" makes it a FIFO queue.
+        group: The message group, in a FIFO queue.
+
+    Example:
+        >>> sqs({"id": 7}, queue="orders")["Records"][0]["body"]
+        '{"id": 7}'
+    """
     records = []
     for number, body in enumerate(bodies, 1):
         text = body if isinstance(body, str) else json.dumps(body)
@@ -104,7 +124,14 @@ def sqs(*bodies: object, queue: str = "jobs", group: str = "1") -> Json:
 def s3(
     key: str, *, bucket: str = "uploads", event: str = "ObjectCreated:Put", size: int = 1024
 ) -> Json:
-    """A notification, with its key encoded as S3 does it. It also serves as a body for `sqs`."""
+    """Make an S3 notification. Pass it to the function directly, or as a body for `sqs`.
+
+    Args:
+        key: The object's key. It is URL-encoded here, as S3 does it.
+        bucket: The bucket's name.
+        event: What happened to the object, such as "ObjectRemoved:Delete".
+        size: The size of a created object, in bytes.
+    """
     found: Json = {"key": quote_plus(key, safe="/"), "sequencer": f"{time.time_ns():018X}"}
     if event.startswith("ObjectCreated"):
         found |= {"size": size, "eTag": uuid4().hex}
@@ -132,7 +159,7 @@ def s3(
 
 
 def s3_test_event(bucket: str = "uploads") -> Json:
-    """What S3 sends to a queue when its notifications are set up."""
+    """Make the message that S3 sends to a queue when `bucket`'s notifications are set up."""
     return {
         "Service": "Amazon S3",
         "Event": "s3:TestEvent",
@@ -144,13 +171,23 @@ def s3_test_event(bucket: str = "uploads") -> Json:
 
 
 def controller(cron: str, at: When = None) -> Any:
-    """A Worker's scheduled controller. `cron` is spelled as in its configuration."""
+    """Make the first argument of a Worker's `scheduled` method.
+
+    Args:
+        cron: The trigger, spelled as in the Worker's configuration.
+        at: The scheduled time, as a datetime or ISO text. By default, now.
+    """
     return SimpleNamespace(cron=cron, scheduledTime=_milliseconds(at), noRetry=lambda: None)
 
 
 @dataclass
 class QueueMessage:
-    """`outcome` becomes "ack" or "retry", whichever is called first, as on Cloudflare."""
+    """One message of a `queue_batch`, which records what is done with it.
+
+    Attributes:
+        outcome: "ack" or "retry". As on Cloudflare, the first call decides.
+        delay: The seconds that a retry was asked to wait.
+    """
 
     body: Any
     id: str = field(default_factory=lambda: uuid4().hex)
@@ -160,20 +197,34 @@ class QueueMessage:
     delay: int | None = None
 
     def ack(self) -> None:
+        """Mark the message as done."""
         self.outcome = self.outcome or "ack"
 
     def retry(self, *, delaySeconds: int | None = None) -> None:
+        """Ask for the message again, after `delaySeconds`."""
         if self.outcome is None:
             self.outcome, self.delay = "retry", delaySeconds
 
 
 def queue_batch(*bodies: object, queue: str = "jobs") -> Any:
-    """A Worker's batch, whose `messages` are QueueMessages."""
+    """Make the first argument of a Worker's `queue` method. Its `messages` are QueueMessages.
+
+    Args:
+        *bodies: Each message's body.
+        queue: The queue's name.
+    """
     return SimpleNamespace(queue=queue, messages=list(map(QueueMessage, bodies)))
 
 
 def r2(key: str, *, bucket: str = "uploads", action: str = "PutObject", size: int = 1024) -> Json:
-    """An R2 notification: a body for `queue_batch`."""
+    """Make an R2 notification, to use as a body for `queue_batch`.
+
+    Args:
+        key: The object's key.
+        bucket: The bucket's name.
+        action: What happened to the object, such as "DeleteObject".
+        size: The object's size in bytes. A deletion has none.
+    """
     deleted = action in ("DeleteObject", "LifecycleDeletion")
     return {
         "account": "0" * 32,
@@ -186,7 +237,12 @@ def r2(key: str, *, bucket: str = "uploads", action: str = "PutObject", size: in
 
 @dataclass
 class Email:
-    """It notes what a task does with it in `forwarded` and `rejected`."""
+    """An incoming email, which records what a task does with it.
+
+    Attributes:
+        forwarded: The addresses that it was forwarded to.
+        rejected: The reason that it was rejected with, if it was.
+    """
 
     from_: str
     to: str
@@ -200,12 +256,15 @@ class Email:
 
     @property
     async def raw(self) -> AsyncIterator[bytes]:
+        """The whole message, as a stream of bytes."""
         yield self.text
 
     async def forward(self, address: str, headers: object = None) -> None:
+        """Add `address` to `forwarded`. Nothing is sent."""
         self.forwarded.append(address)
 
     def setReject(self, reason: str) -> None:
+        """Set `rejected` to `reason`."""
         self.rejected = reason
 
 
@@ -216,7 +275,14 @@ def email(
     to: str = "inbox@example.com",
     sender: str = "sender@example.org",
 ) -> Email:
-    """An Email Worker's message."""
+    """Make the first argument of a Worker's `email` method.
+
+    Args:
+        body: The message's plain text.
+        subject: Its subject.
+        to: The recipient's address.
+        sender: The sender's address.
+    """
     mail = EmailMessage()
     mail["From"], mail["To"], mail["Subject"] = sender, to, subject
     mail["Message-ID"] = f"<{uuid4().hex}@example.org>"
@@ -225,7 +291,13 @@ def email(
 
 
 def tail(outcome: str = "ok", *, script: str = "api", error: str = "it broke") -> list[Json]:
-    """A Tail Worker's events, for one request. The outcome "exception" comes with `error`."""
+    """Make the first argument of a Worker's `tail` method: a list with one request's item.
+
+    Args:
+        outcome: How the request ended, such as "ok" or "exception".
+        script: The name of the Worker that served it.
+        error: The exception's message, if the outcome is "exception".
+    """
     now = _milliseconds()
     request = {"method": "GET", "url": "https://example.com/", "headers": {}}
     failed = outcome == "exception"

@@ -2,6 +2,7 @@ import asyncio
 import json
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from time import sleep
 
 import pytest
 
@@ -17,6 +18,7 @@ from cronroute import (
     acquire_lock,
     parse_cron,
     with_lock,
+    with_timeout,
 )
 from cronroute.hosts.aws import lambda_handler
 from cronroute.stores import MemoryStore
@@ -198,6 +200,19 @@ def test_at_the_deadline_what_is_unfinished_comes_again():
         call(handler, batch, timeout=0.05)
     with pytest.raises(TaskTimeout):
         sent_back(handler, samples.sqs("slow"), timeout=0)
+
+
+def test_a_timed_out_thread_is_not_left_to_wake_in_a_later_invocation():
+    ended = []
+
+    def slow():
+        sleep(0.5)
+        ended.append(True)
+
+    handler = CronHandler({"slow": Task(slow, "* * * * *", middleware=[with_timeout(0.1)])})
+    with pytest.raises(TickFailed, match="TaskTimeout"):
+        call(handler, samples.eventbridge_rule())
+    assert ended
 
 
 def test_a_message_that_no_task_hears_comes_again_and_a_filtered_one_does_not(caplog):

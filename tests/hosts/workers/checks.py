@@ -80,6 +80,16 @@ async def check_the_example():
     assert cronroute.__file__.startswith("/python_modules/") and sys.platform == "emscripten"
 
 
+async def check_the_examples_email_with_one_argument_or_three():
+    # The runtime passes `env` and `ctx`, but Miniflare calls the method with the message alone.
+    worker.entrypoint = entry.Default
+    for worker.extra_arguments in (), (None, None):
+        subject = str(len(worker.extra_arguments))
+        text = f"From: a@example.org\r\nMessage-ID: <1@example.org>\r\nSubject: {subject}\r\n\r\n."
+        await _platform.mail("a@example.org", "reports@example.com", text)
+        assert not worker.errors and await new_env().KV.get("requested") == subject
+
+
 async def check_a_tick_needs_no_module_that_start_up_left_out():
     # An import after start-up is compiled in every new isolate, on the invocation's CPU time.
     worker.entrypoint = entry.Default

@@ -14,7 +14,7 @@ import _platform
 from workers import WorkerEntrypoint
 from workers.rpc import python_from_rpc
 
-worker = SimpleNamespace(entrypoint=None, errors=[], calls=0)
+worker = SimpleNamespace(entrypoint=None, errors=[], calls=0, extra_arguments=(None, None))
 
 
 def start_up():
@@ -34,7 +34,9 @@ def new_env():
 async def invoke(method, argument):
     try:
         entrypoint = worker.entrypoint(None, _platform.env)
-        result = await getattr(entrypoint, method)(python_from_rpc(argument), None, None)
+        result = await getattr(entrypoint, method)(
+            python_from_rpc(argument), *worker.extra_arguments
+        )
         assert result is None
     except Exception as error:
         worker.errors.append(error)
@@ -45,6 +47,7 @@ async def invoke(method, argument):
 
 async def run(name):
     worker.errors, worker.calls = [], 0
+    worker.extra_arguments = None, None
     await _platform.reset()
     try:
         module, _, function = name.partition(".")
