@@ -81,6 +81,7 @@ def create_app(
     access = Access(key, SignOuts(rows))
     redact = Redactor([key, *(secret for hook in hooks for secret in hook.verifier.secrets)])
     site = Site(handler, env, rows, access, redact, count(max_body, "max_body"))
+    site.lifespan_pending = lifespan is not None
 
     user = access.require_token_or_session
     table: list[tuple[str, list[str], View, AccessCheck | None]] = [
@@ -112,6 +113,7 @@ def create_app(
 @asynccontextmanager
 async def _lifespan(site: Site, users_own: Lifespan[Any], app: Starlette) -> AsyncIterator[Any]:
     """Let running tasks finish before the user's own lifespan closes what they need."""
+    site.lifespan_pending = False
     async with users_own(app) as state:
         try:
             yield state
@@ -134,6 +136,12 @@ def _route(
     site: Site, path: str, methods: list[str], view: View, check: AccessCheck | None
 ) -> Route:
     async def endpoint(request: Request) -> Response:
+        if site.lifespan_pending:
+            site.lifespan_pending = False  # warn once
+            log.warning(
+                "create_app's lifespan was never started, so a scheduler in it isn't running."
+                " If the app is mounted, give the lifespan to the outer app."
+            )
         try:
             if check:
                 await check(request)

@@ -29,6 +29,8 @@ class Site:
     access: Access
     redact: Redactor
     max_body: int
+    lifespan_pending: bool = False
+    """Whether the user gave a lifespan that the server hasn't started."""
     _running: set[asyncio.Task[Any]] = field(default_factory=set)
 
     def validate(self) -> None:
@@ -39,14 +41,17 @@ class Site:
             raise HTTPException(500, str(error)) from None
 
     async def run(self, call: Awaitable[Report]) -> Report:
-        """Await a call to the handler, and return its report even if tasks failed."""
-        return await self.outlive_request(asyncio.create_task(report_of(call)))
+        """Await a call to the handler, and return its report even if tasks failed.
 
-    def outlive_request(self, work: asyncio.Task[T]) -> Awaitable[T]:
-        """Return a way to await `work` that leaves it running if the request is cancelled."""
+        The tasks carry on if the request is cancelled.
+        """
+        return await asyncio.shield(self.track(asyncio.create_task(report_of(call))))
+
+    def track(self, work: asyncio.Task[T]) -> asyncio.Task[T]:
+        """Keep `work` alive after its request has ended, and wait for it at shutdown."""
         self._running.add(work)
         work.add_done_callback(self._running.discard)
-        return asyncio.shield(work)
+        return work
 
     async def finish_work(self) -> None:
         """At shutdown, wait for tasks that are still running. Cancel those that take too long."""

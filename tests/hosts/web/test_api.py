@@ -1,6 +1,7 @@
 import asyncio
 import socket
 import threading
+from contextlib import asynccontextmanager
 from datetime import datetime
 
 import pytest
@@ -11,6 +12,7 @@ from cronroute.stores import MemoryStore, RedisStore
 from cronroute.testing.virtual_time import run_virtual
 from tests.hosts.web.support import BEARER, TOKEN, ask, client_of, nothing, raising
 from tests.servers import redis_server, wait_until
+from tests.support import sleeper
 
 START = datetime.fromisoformat("2027-03-01T09:00:20Z")
 
@@ -308,7 +310,7 @@ def test_a_store_that_is_down(start):
 def test_explain():
     app = create_app(CronHandler(timezone="Asia/Tokyo"), token=TOKEN)
     answer = ask(app, "GET", "/explain?cron=0 9 * * MON").json()
-    assert answer["description"] == "At 09:00, only on Monday"
+    assert answer["description"] == "At 09:00 on Mondays"
     assert answer["next_runs"] == [f"2027-03-{day:02}T09:00:00+09:00" for day in (8, 15, 22)]
     zoned = ask(app, "GET", "/explain?cron=0 12 * * *&timezone=europe/berlin").json()
     assert zoned["next_runs"][0] == "2027-03-01T12:00:00+01:00"
@@ -348,3 +350,36 @@ def test_a_server_that_cancels_the_request_loses_no_run():
         return await handler.history()
 
     assert [run.status for run in run_virtual(main(), START)] == ["succeeded"]
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(20, "succeeded"), (60, "cancelled")])
+def test_shutdown_waits_for_tasks_before_the_users_lifespan_ends(seconds, status):
+    handler = CronHandler({"slow": Task(sleeper(seconds))}, store=MemoryStore())
+    seen = []
+
+    @asynccontextmanager
+    async def lifespan(app):
+        yield
+        seen.extend(run.status for run in await handler.history())
+
+    async def main():
+        app = create_app(handler, token=TOKEN, lifespan=lifespan)
+        async with app.router.lifespan_context(app):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(client_of(app, headers=BEARER).post("/fire?task=slow"), 1)
+
+    run_virtual(main(), START)
+    assert seen == [status]
+
+
+def test_a_lifespan_that_never_started_is_pointed_out(start, caplog):
+    @asynccontextmanager
+    async def lifespan(app):
+        yield
+
+    start(CronHandler(), lifespan=lifespan).get("/tasks")
+    assert "lifespan" not in caplog.text
+    unstarted = create_app(CronHandler(), token=TOKEN, lifespan=lifespan)
+    for _ in range(2):
+        ask(unstarted, "GET", "/tasks")
+    assert caplog.text.count("lifespan was never started") == 1

@@ -10,7 +10,16 @@ from importlib.util import find_spec
 import _platform
 import entry
 import js
-from harness import MODULES_AT_START, invoke, metered, new_env, tick, until, worker
+from harness import (
+    MODULES_AT_START,
+    futures_shared_between_invocations,
+    invoke,
+    metered,
+    new_env,
+    tick,
+    until,
+    worker,
+)
 from pyodide.ffi import to_js
 from workers import WorkerEntrypoint
 
@@ -223,6 +232,35 @@ async def check_duplicate_ticks_on_d1_run_once():
     assert await tick(HOURLY, NINE) == "ok"
     assert ran == {"a": 1, "b": 1, "c": 1}
     assert [status for _, status in await statuses(handler)] == ["succeeded"] * 3
+
+
+async def overlap(work, **options):
+    """Runs `work` in six invocations at once, and lists the futures that they shared."""
+    crons = [f"0 9 * {month},3 *" for month in range(4, 10)]
+    ran = []
+
+    async def task(ctx):
+        await work()
+        ran.append(ctx.task)
+
+    deploy(CronHandler({cron: Task(task, cron) for cron in crons}, **options))
+    fields = [json.dumps({"cron": cron, "scheduledTime": 1803891600000}) for cron in crons]
+    controllers = [_platform.Native.new(js.JSON.parse(each)) for each in fields]
+    with futures_shared_between_invocations() as shared:
+        errors = await asyncio.gather(*(invoke("scheduled", each) for each in controllers))
+    assert errors == [None] * 6 and sorted(ran) == crons
+    return shared
+
+
+async def check_that_a_future_shared_between_invocations_is_noticed():
+    lock = asyncio.Lock()
+
+    async def take_turns():
+        async with lock:
+            await asyncio.sleep(0.02)
+
+    assert await overlap(take_turns)
+    assert not await overlap(lambda: asyncio.sleep(0.02))
 
 
 async def check_a_lease_is_renewed_without_threads():

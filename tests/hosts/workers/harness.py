@@ -7,10 +7,13 @@ import random  # noqa: F401 (the runtime lets it seed itself)
 import sys
 import time
 import traceback
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from types import SimpleNamespace
 
 import _platform
+from pyodide.webloop import PyodideFuture
 from workers import WorkerEntrypoint
 from workers.rpc import python_from_rpc
 
@@ -31,7 +34,53 @@ def new_env():
     return WorkerEntrypoint(None, _platform.env).env
 
 
+INVOCATION = ContextVar("invocation", default=None)
+
+
+@contextmanager
+def futures_shared_between_invocations():
+    """Lists each time that one invocation waits for, or resolves, a future that another made.
+
+    workerd would hang or cancel such an invocation. Plain Pyodide doesn't mind, so this looks.
+    Locks, semaphores, events and queues all wait on a future from `create_future`.
+    """
+    found, loop = [], asyncio.get_running_loop()
+
+    class Watched(PyodideFuture):
+        def note(self):
+            if None not in (self.owner, INVOCATION.get()) and self.owner is not INVOCATION.get():
+                found.append("".join(traceback.format_stack(limit=6)))
+
+        def __await__(self):
+            self.note()
+            return super().__await__()
+
+        def add_done_callback(self, *arguments, **options):
+            self.note()
+            super().add_done_callback(*arguments, **options)
+
+        def set_result(self, result):
+            self.note()
+            super().set_result(result)
+
+        def set_exception(self, error):
+            self.note()
+            super().set_exception(error)
+
+    def create_future():
+        future = Watched(loop=loop)
+        future.owner = INVOCATION.get()
+        return future
+
+    loop.create_future = create_future
+    try:
+        yield found
+    finally:
+        del loop.create_future
+
+
 async def invoke(method, argument):
+    INVOCATION.set(object())
     try:
         entrypoint = worker.entrypoint(None, _platform.env)
         result = await getattr(entrypoint, method)(
