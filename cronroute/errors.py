@@ -16,7 +16,30 @@ class ValidationError(CronrouteError, ValueError):
 
 
 class InvalidCron(ValidationError):
-    """An expression that can't be read, or can't be written in a dialect."""
+    """An expression that can't be read, or can't be written in a dialect.
+
+    The message is complete by itself. The attributes let a form mark the place and show the fix.
+
+    Attributes:
+        field: "second", "minute", "hour", "day-of-month", "month", "day-of-week", "year",
+            "timezone", "interval" or "start" (of `@every`), or "time" (of `@at`). None if the
+            fault isn't in one field.
+        span: `(start, end)`, so that `text[start:end]` is the part at fault in the text as it was
+            typed. None if there was no text to read.
+        hint: How to fix it, or None.
+    """
+
+    def __init__(
+        self,
+        *args: object,
+        field: str | None = None,
+        span: tuple[int, int] | None = None,
+        hint: str | None = None,
+    ) -> None:
+        super().__init__(*args)
+        self.field = field
+        self.span = span
+        self.hint = hint
 
 
 class NoMoreRuns(CronrouteError):

@@ -1,4 +1,11 @@
-"""How users' text appears in messages."""
+"""How values appear in messages and in expressions."""
+
+from datetime import datetime
+
+
+def wall_time_text(time: datetime) -> str:
+    """A time as `@at` and `from` spell it: with seconds only if it has any."""
+    return time.isoformat(timespec="seconds" if time.second else "minutes")
 
 
 def quote(value: object, limit: int = 60) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import UTC, timedelta, timezone, tzinfo
 
-from cronroute.errors import MissingDependency, ValidationError
+from cronroute.errors import CronrouteError, MissingDependency, ValidationError
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.text import quote
 
@@ -35,6 +35,21 @@ def zone_name(zone: tzinfo) -> str:
     if offset == ZERO:
         return "UTC"
     return _iana_name(zone) or str(zone if offset is None else timezone(offset))
+
+
+def portable(zone: tzinfo) -> str | tzinfo:
+    """What to pickle for a zone: its name, where the zone was made from that name."""
+    name = zone_name(zone)
+    return name if is_zone_name(name) and resolve_zone(name) is zone else zone
+
+
+def is_zone_name(name: str) -> bool:
+    """Whether `resolve_zone` would accept it."""
+    try:
+        resolve_zone(name)
+    except CronrouteError:
+        return False
+    return True
 
 
 def _iana_name(zone: tzinfo) -> str | None:

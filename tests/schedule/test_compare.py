@@ -30,7 +30,7 @@ def test_a_timetable_holds_the_runs_that_a_search_finds(name, year):
         listed = {
             year_start(year - 1) + day * 86400 + time
             for times, days in timetable(
-                schedule._pattern, zone, range(year - 1, year + 2), unit
+                schedule._form, zone, range(year - 1, year + 2), unit
             ).items()
             for seconds in [[n * unit for n in members(times)]]
             for day in members(days >> 360 << 360 & (1 << 735) - 1)

@@ -6,9 +6,10 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from copy import copy
-from datetime import UTC
+from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache, lru_cache
 from itertools import combinations
+from math import gcd
 from typing import NamedTuple
 
 from cronroute.errors import ValidationError
@@ -21,10 +22,13 @@ from cronroute.schedule.compare.timetable import (
     timetable,
     whole_minutes,
 )
-from cronroute.schedule.core import Schedule, parse_cron
+from cronroute.schedule.forms.form import Form
+from cronroute.schedule.forms.interval import WEEK, CalendarInterval, ElapsedInterval
 from cronroute.schedule.parse.dialects import STANDARD, Dialect, find_dialect
 from cronroute.schedule.parse.fields import READERS
+from cronroute.schedule.parse.parser import PARSERS
 from cronroute.schedule.parse.writer import write_bits
+from cronroute.schedule.schedule import Schedule
 from cronroute.schedule.search.months import (
     ALL_DAYS,
     ALL_MONTHS,
@@ -38,7 +42,6 @@ from cronroute.schedule.search.months import (
     weekday_picks,
     weekday_text,
 )
-from cronroute.schedule.search.pattern import Pattern
 from cronroute.schedule.text import quote
 
 # Morocco's and Palestine's changes follow Ramadan, and are listed up to 2087.
@@ -85,26 +88,41 @@ def propose_triggers(schedules: Iterable[Schedule], dialect: str, limit: int | N
     return list(dict.fromkeys(_text(trigger, target) for trigger in triggers))
 
 
-def _simple_parts(pattern: Pattern) -> list[Pattern]:
-    """Patterns with no year and no OR that together cover this one."""
-    by_date, by_weekday = copy(pattern), copy(pattern)
+def _simple_forms(part: Form, zone: tzinfo) -> list[tuple[Form, tzinfo]]:
+    """Forms that together cover this one, and that a trigger's fields can follow.
+
+    They have no first or last year, no OR of two day fields, and no cycle but the week's.
+    """
+    if isinstance(part, ElapsedInterval):
+        period = gcd(part.period, WEEK)
+        start = datetime(1970, 1, 1) + timedelta(0, part.origin(zone) % period)
+        return [(ElapsedInterval(period, "second", start), UTC)]
+    if isinstance(part, CalendarInterval):
+        weekday = "%w" if part.period % WEEK == 0 else "*"
+        fields = f"{part.start:%S %M %H * * {weekday}}"
+        return [(PARSERS[STANDARD](fields), zone)]
+    same = part.as_cron(zone)
+    assert same is not None
+    cron = same[0]
+    by_date, by_weekday = copy(cron), copy(cron)
     by_date.years = by_weekday.years = 0
-    if not pattern.either_day:
-        return [by_date]
-    daily = parse_cron("@daily")._pattern
-    by_date.weekdays, by_date.picks = daily.weekdays, pattern.days.picks
-    by_weekday.days, by_weekday.picks = daily.days, pattern.weekdays.picks
+    if not cron.either_day:
+        return [(by_date, zone)]
+    daily = PARSERS[STANDARD]("@daily")
+    by_date.weekdays, by_date.picks = daily.weekdays, cron.days.picks
+    by_weekday.days, by_weekday.picks = daily.days, cron.weekdays.picks
     by_date.either_day = by_weekday.either_day = False
-    return [by_date, by_weekday]
+    return [(by_date, zone), (by_weekday, zone)]
 
 
 def _triggers_for(schedule: Schedule, dialect: Dialect) -> Iterator[Trigger]:
-    zone = schedule.timezone or UTC
-    for pattern in _simple_parts(schedule._pattern):
-        unit = 60 if whole_minutes(pattern, zone, YEARS) else 1
+    own_zone = schedule.timezone or UTC
+    forms = [simple for part in schedule._form.parts for simple in _simple_forms(part, own_zone)]
+    for form, zone in forms:
+        unit = 60 if whole_minutes(form, zone, YEARS) else 1
         width = 3600 // unit
         by_hour: dict[tuple[int, int], int] = defaultdict(int)
-        for times, days in timetable(pattern, zone, YEARS, unit).items():
+        for times, days in timetable(form, zone, YEARS, unit).items():
             for hour in range(24):
                 if in_hour := times >> hour * width & (1 << width) - 1:
                     by_hour[hour, in_hour] |= days
@@ -227,7 +245,7 @@ def _drop_covered(triggers: list[Trigger], dialect: Dialect) -> list[Trigger]:
     unit = 60 if all(trigger.seconds == 1 for trigger in triggers) else 1
     tables = {}
     for trigger in sorted(triggers, key=lambda trigger: -_wake_ups(trigger, dialect)):
-        pattern = parse_cron(_text(trigger, dialect), dialect=dialect.name)._pattern
+        pattern = PARSERS[dialect](_text(trigger, dialect))
         tables[trigger] = timetable(pattern, UTC, PRESENT, unit)
     for trigger in list(tables):
         own = left = tables.pop(trigger)

@@ -18,10 +18,12 @@ from cronroute.schedule.compare.timetable import (
     local_times,
     own_years,
 )
+from cronroute.schedule.forms.form import Form
+from cronroute.schedule.forms.interval import ElapsedInterval
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.search.changes import DAY, changes, offset_at, per_zone, year_start
 from cronroute.schedule.search.pattern import FORWARD, Pattern
-from cronroute.schedule.search.seek import wall_from
+from cronroute.schedule.zones import zone_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +34,19 @@ WHOLE_DAY = span(0, MINUTES - 1)
 _INNER = Memo(inner_days, 256)
 
 
-def meaning(pattern: Pattern, zone: tzinfo) -> tuple[object, ...]:
+def meaning(form: Form, zone: tzinfo) -> object:
+    """The key. Beyond cron fields it is cautious: two lists are equal only if their parts are."""
+    if fields := form.as_cron(zone):
+        return _cron_meaning(*fields)
+    if len(form.parts) > 1:
+        keys = frozenset(meaning(part, zone) for part in form.parts)
+        return keys if len(keys) > 1 else next(iter(keys))
+    if isinstance(form, ElapsedInterval):
+        return form.period, form.start and form.origin(zone)
+    return form.fingerprint(), zone_name(zone)
+
+
+def _cron_meaning(pattern: Pattern, zone: tzinfo) -> tuple[object, ...]:
     years = own_years(pattern.years) if pattern.years else PRESENT
     inner = _INNER[years]
     days, times = local_days(pattern, years), local_times(pattern, 60)
@@ -82,10 +96,10 @@ def _meets_change(pattern: Pattern, zone: tzinfo, years: range) -> bool:
     """Whether following the clock ever gives other runs than keeping fixed times would."""
     for instant, before, after in changes(zone, years[1:-1]):
         start, end = sorted((instant + before, instant + after))
-        wall = wall_from(pattern, start, FORWARD)
+        wall = pattern.wall_from(start, FORWARD)
         # A run moved to the end of a gap is no extra run if there is one there anyway.
         meets = wall is not None and wall < end
-        if meets and (before > after or wall_from(pattern, end, FORWARD) != end):
+        if meets and (before > after or pattern.wall_from(end, FORWARD) != end):
             return True
     return False
 

@@ -6,19 +6,19 @@ the first of `years`. Offsets move runs across either end, so the outer two year
 
 from __future__ import annotations
 
-from cronroute.schedule.bits import members, span
+from collections.abc import Iterable, Iterator
+from datetime import tzinfo
+from math import gcd
+
+from cronroute.schedule.bits import lowest, members, span
+from cronroute.schedule.forms.form import Form
+from cronroute.schedule.forms.interval import CalendarInterval, ElapsedInterval
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.search.changes import DAY, changes, offset_at, per_zone, year_start
 from cronroute.schedule.search.months import ALL_DAYS, ALL_MONTHS, SHAPE, WHOLE, month_length
+from cronroute.schedule.search.pattern import Pattern
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from datetime import tzinfo
-
-    from cronroute.schedule.search.pattern import Pattern
-
-    Timetable = dict[int, int]
+Timetable = dict[int, int]
 
 # 28 years hold every arrangement of weekdays and leap days.
 PRESENT = range(2025, 2055)
@@ -33,6 +33,16 @@ def inner_days(years: range) -> int:
 def own_years(years: int) -> range:
     """The span of a year field, with margins."""
     return range((years & -years).bit_length() - 2, years.bit_length() + 1)
+
+
+def years_to_compare(forms: Iterable[Form]) -> range:
+    """The present, widened to hold every year that the forms name and 28 more, with margins."""
+    named = 0
+    for form in forms:
+        named |= form.years
+    if not named:
+        return PRESENT
+    return range(min(PRESENT.start, lowest(named) - 2), max(PRESENT.stop, named.bit_length() + 29))
 
 
 def _lay_out(key: tuple[int, int, range]) -> int:
@@ -136,28 +146,78 @@ def _map_clock(
 clock_map = per_zone(_map_clock, 256)
 
 
-def timetable(pattern: Pattern, zone: tzinfo, years: range, unit: int) -> Timetable:
-    """Its runs in UTC. `unit` may be 60 only if `whole_minutes` says so."""
+def timetable(
+    form: Form, zone: tzinfo, years: range, unit: int, clock: tzinfo | None = None
+) -> Timetable:
+    """Its runs in UTC. `unit` may be 60 only if `whole_minutes` says so.
+
+    With `clock`, they are the runs that it would have if its zone kept that clock instead.
+    """
     table: Timetable = {}
-    own_days, own_times = local_days(pattern, years), local_times(pattern, unit)
+    for part in form.parts:
+        if isinstance(part, ElapsedInterval):
+            rows = _elapsed_rows(part, zone, years, unit)
+        else:
+            rows = _wall_rows(*_wall_times(part, zone, years, unit), clock or zone, years, unit)
+        for times, days in rows:
+            table[times] = table.get(times, 0) | days
+    return table
+
+
+def _every(step: int, first: int, end: int) -> int:
+    """The set of first, first + step, ... that are at least 0 and below `end`."""
+    first = max(first, first % step)
+    return span(first, end - 1, step) if first < end else 0
+
+
+def _days_in(years: range) -> int:
+    return (year_start(years[-1] + 1) - year_start(years[0])) // DAY
+
+
+def _elapsed_rows(
+    interval: ElapsedInterval, zone: tzinfo, years: range, unit: int
+) -> Iterator[tuple[int, int]]:
+    period, all_days = interval.period, _days_in(years)
+    first_run = interval.origin(zone) - year_start(years[0])
+    if interval.start is None or first_run < 0:
+        first_run %= period
+    first_day, first_time = divmod(first_run, DAY)
+    yield _every(period // unit, first_time // unit, DAY // unit), 1 << first_day
+    cycle = period // gcd(period, DAY)  # after this many days, the times of day repeat
+    for day in range(first_day + 1, min(first_day + 1 + cycle, all_days)):
+        if (time := (first_run - day * DAY) % period) < DAY:
+            yield _every(period // unit, time // unit, DAY // unit), _every(cycle, day, all_days)
+
+
+def _wall_times(form: Form, zone: tzinfo, years: range, unit: int) -> tuple[int, int, bool]:
+    """Its dates and its times of day on its own clock, and whether it follows that clock."""
+    if isinstance(form, CalendarInterval):
+        day, time = divmod(form.start_wall - year_start(years[0]), DAY)
+        return _every(form.period // DAY, day, _days_in(years)), 1 << time // unit, False
+    fields = form.as_cron(zone)
+    assert fields is not None
+    cron = fields[0]
+    return local_days(cron, years), local_times(cron, unit), cron.follows_clock
+
+
+def _wall_rows(
+    own_days: int, own_times: int, follows_clock: bool, zone: tzinfo, years: range, unit: int
+) -> Iterator[tuple[int, int]]:
     width = DAY // unit
     whole_day = (1 << width) - 1
-    for (since, until, offset, is_gap), days in clock_map(
-        zone, years, pattern.follows_clock
-    ).items():
+    for (since, until, offset, is_gap), days in clock_map(zone, years, follows_clock).items():
         days &= own_days
         times = days and own_times & ((1 << until // unit) - (1 << since // unit))
         if times:
             times = (1 << since // unit if is_gap else times) << 2 * width - offset // unit
             for shift in range(-2, 2):
                 if part := times >> (shift + 2) * width & whole_day:
-                    table[part] = table.get(part, 0) | days << 2 + shift >> 2
-    return table
+                    yield part, days << 2 + shift >> 2
 
 
-def whole_minutes(pattern: Pattern, zone: tzinfo, years: range) -> bool:
-    """Whether every run is on a minute of UTC."""
-    return pattern.seconds.bits == 1 and not any(
+def whole_minutes(form: Form, zone: tzinfo, years: range) -> bool:
+    """Whether every run in those years is on a minute of UTC."""
+    return form.on_whole_minutes(zone) and not any(
         since % 60 or until % 60 or offset % 60
-        for since, until, offset, _ in clock_map(zone, years, pattern.follows_clock)
+        for since, until, offset, _ in clock_map(zone, years, False)
     )

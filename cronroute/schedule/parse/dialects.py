@@ -27,6 +27,8 @@ class Dialect:
     weekday_steps = True
     named_steps = True  # `JAN/3`
     whole_steps = True  # `*/60`
+    steps_to_highest = False  # without whole steps, a step may still be the field's highest value
+    bare_steps = False  # `/30` is `*/30`
     star_means_and = False  # a day field that starts with `*` must hold together with the other
     terms_with_or = True  # W, # and dL may stand beside the other day field
     last_nearest = 31  # the highest nW
@@ -62,7 +64,9 @@ DIALECTS = {
             layouts=(f"second {FIVE}", f"second {FIVE} year"),
             sunday=1,
             syntax={"L", "L-n", "LW", "L-nW", "nW", "dL", "d#n", "L=SAT", "?"},
-            listable={"*"},
+            listable={"*", "L", "L-n", "LW", "L-nW", "nW"},
+            steps_to_highest=True,
+            bare_steps=True,
             wraps=True,
             wraps_with_step=True,
             sunday_ends_range=False,

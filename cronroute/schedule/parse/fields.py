@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from cronroute.errors import InvalidCron
 from cronroute.schedule.bits import span
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.parse.dialects import STANDARD, Dialect
+from cronroute.schedule.parse.faults import FIELD_NAMES, Fault
 from cronroute.schedule.search.months import (
     ALL_WEEKDAYS,
     FINAL,
@@ -62,6 +62,8 @@ class FieldReader:
         }.get(unit, (0, 59))
         self.size = 7 if unit == "weekday" else self.high - self.low + 1
         self.longest_step = self.size if dialect.whole_steps else self.size - 1
+        if dialect.steps_to_highest and unit != "year":
+            self.longest_step = self.high
         full_names = NAMES.get(unit, "").split()
         self.names = tuple(name[:3] for name in full_names)
         self.numbers = {
@@ -75,23 +77,27 @@ class FieldReader:
         self.items = Memo(self.read_item)
         self.fields = Memo(self.read, 16_384)
 
-    def refuse(self, text: str, why: str) -> InvalidCron:
-        name = {"day": "day-of-month", "weekday": "day-of-week"}.get(self.unit, self.unit)
-        return InvalidCron(f"in the {name} field, {quote(text, 30)} {why}")
+    def refuse(self, text: str, problem: str, hint: str) -> Fault:
+        name = FIELD_NAMES.get(self.unit, self.unit)
+        return Fault(f"in the {name} field, {quote(text, 30)} {problem}", hint, name, text)
 
     def require(self, syntax: str, text: str) -> None:
         if syntax not in self.dialect.syntax:
-            raise self.refuse(text, f"is not something the {self.dialect.name} dialect has")
+            problem = f"is not something the {self.dialect.name} dialect has"
+            hint = "write *" if syntax == "?" else "use plain values, or the standard dialect"
+            raise self.refuse(text, problem, hint)
 
     def read(self, text: str) -> Field:
         field = Field()
-        field.starred = text[0] == "*"
+        field.starred = text[0] in "*/"
         if self.is_day:
             text, field.suffices = self.read_day_marks(text)
         bits, known = 0, self.items
         for item in text.split(","):
             if not item:
-                raise self.refuse(text, "has an empty item: write a list as 1,2,3, with no spaces")
+                raise self.refuse(
+                    text, "has an empty item", "write a list as 1,2,3, with no spaces"
+                )
             bits |= known[item]
         if self.dialect is not STANDARD and "," in text:
             self.check_listable(text, text.split(","))
@@ -115,13 +121,18 @@ class FieldReader:
         kinds = {self.term(item.upper())[0] or ("*" if item == "*" else "") for item in items}
         plain_with_term = self.unit == "weekday" and "" in kinds and kinds - {"", "*"}
         if plain_with_term or not kinds - {""} <= self.dialect.listable:
-            why = f"can't be a list in the {self.dialect.name} dialect: *, L, W and # stand alone"
-            raise self.refuse(text, why)
+            problem = f"can't be a list in the {self.dialect.name} dialect"
+            raise self.refuse(text, problem, "*, L, W and # stand alone")
 
     def read_item(self, typed: str) -> int:
         if not typed.isascii():
-            raise self.refuse(typed, "is not plain ASCII: retype its digits, dashes and stars")
+            raise self.refuse(typed, "is not plain ASCII", "retype its digits, dashes and stars")
         item = typed.upper()
+        if item == "H" or item.startswith(("H(", "H/")):  # with a seed, these are gone by now
+            if self.dialect is STANDARD:
+                hint = "pass seed=, such as the job's name"
+                raise self.refuse(item, "picks a value from a seed, and there is none", hint)
+            self.require("H", item)
         if self.is_day and (term := self.term(item))[0]:
             self.require(term[0], item)
             return 1 << term[1]
@@ -135,7 +146,7 @@ class FieldReader:
         dialect = self.dialect
         base, slash, _ = item.partition("/")
         step = self.step(item) if slash else 1
-        if base == "*":
+        if base in ("*", ""):
             return span(self.low, self.low + self.size - 1, step)
         start, dash, end = base.partition("-")
         first = self.number(start, item)
@@ -148,15 +159,17 @@ class FieldReader:
         if self.unit == "weekday" and last == 0 < first and dialect.sunday_ends_range:
             last = 7
         if first - last in (0, self.size) and not dialect.equal_ends and self.unit != "year":
-            raise self.refuse(item, f"is every {self.unit} to {dialect.name}: write {start} or *")
+            raise self.refuse(
+                item, f"is every {self.unit} to {dialect.name}", f"write {start} or *"
+            )
         if first <= last:
             return span(first, last, step)
         if self.unit == "year":
-            raise self.refuse(item, f"runs backward: write {last}-{first}")
+            raise self.refuse(item, "runs backward", f"write {last}-{first}")
         values = [(n - self.low) % self.size + self.low for n in range(first, last + self.size + 1)]
         if dialect.wraps_with_step if slash else dialect.wraps:
             return sum(1 << value for value in set(values[::step]))
-        raise self.refuse(item, f"runs backward: write {self.unwrapped(values, step, start)}")
+        raise self.refuse(item, "runs backward", f"write {self.unwrapped(values, step, start)}")
 
     def unwrapped(self, values: list[int], step: int, start: str) -> str:
         """A list that says what a reversed range was meant to."""
@@ -171,20 +184,31 @@ class FieldReader:
         base, _, text = item.partition("/")
         name = self.dialect.name
         if not text.isdigit() or int(text) == 0:
-            raise self.refuse(item, "needs a whole number above 0 after the slash, as in */5")
-        if not base:
-            raise self.refuse(item, f"has nothing before the slash: write *{item[:10]}")
-        if self.unit == "weekday" and not self.dialect.weekday_steps:
-            raise self.refuse(item, f"has a step, which {name} doesn't take here: list the days")
-        if base[0].isalpha() and not self.dialect.named_steps:
-            raise self.refuse(item, f"has a step after a name, which {name} may ignore: list them")
-        if int(text) > self.longest_step:
             raise self.refuse(
-                item,
-                f"would not run every {text[:10]} {self.unit}s, as a step starts again with its "
-                f"field: use a step of at most {self.longest_step}, step the next larger field, "
-                "or split it into several schedules",
+                item, "needs a whole number above 0 after the slash", "write one, as in */5"
             )
+        if not base and not self.dialect.bare_steps:
+            raise self.refuse(item, "has nothing before the slash", f"write *{item[:10]}")
+        if self.unit == "weekday" and not self.dialect.weekday_steps:
+            raise self.refuse(item, f"has a step, which {name} doesn't take here", "list the days")
+        if base[:1].isalpha() and not self.dialect.named_steps:
+            raise self.refuse(
+                item, f"has a step after a name, which {name} may ignore", "list them"
+            )
+        if int(text) > self.size:
+            hint = f"use a step of at most {self.longest_step}, or step the next larger field"
+            if self.dialect is STANDARD and self.unit in ("second", "minute", "hour", "day"):
+                start = " from 2027-01-04T09:00" * (self.unit == "day")
+                hint = f"write @every {text[:10]}{self.unit[0]}{start}, {hint}"
+            problem = f"would not run every {text[:10]} {self.unit}s"
+            problem += ", as a step starts again with its field"
+            raise self.refuse(item, problem, hint)
+        if int(text) > self.longest_step:
+            only = self.low if base in ("*", "") else base.partition("-")[0]
+            problem = (
+                f"has a step above {self.longest_step}, the most that the {name} dialect takes"
+            )
+            raise self.refuse(item, problem, f"write {only}, which means the same")
         return int(text)
 
     def number(self, text: str, item: str) -> int:
@@ -194,14 +218,17 @@ class FieldReader:
         if number is not None and self.low <= number <= self.high:
             return number
         if item[0] == "*" and item[1:].isdigit():
-            raise self.refuse(item, f"has no slash: write */{item[1:10]}")
+            raise self.refuse(item, "has no slash", f"write */{item[1:10]}")
         if text == "?":
-            raise self.refuse(item, "can only stand alone, in a day field: write *")
+            raise self.refuse(item, "can only stand alone, in a day field", "write *")
+        if number == 0 and self.unit == "weekday":  # taking 7 instead would give a Saturday
+            problem = f"is out of range, as {self.dialect.name} counts from 1 for Sunday"
+            raise self.refuse(item, problem, "write SUN, and other weekdays by name too")
         allowed = f"{self.low}-{self.high}"
         if self.names:
             allowed += f" or {self.names[0]}-{self.names[-1]}"
         fault = "is not a value, range or step" if number is None else "is out of range"
-        raise self.refuse(item, f"{fault}: use {allowed}")
+        raise self.refuse(item, fault, f"use {allowed}")
 
     def term(self, item: str) -> tuple[str, int]:
         """The kind and the bit of a calendar term. Any other item has no kind."""
@@ -223,14 +250,14 @@ class FieldReader:
         if base.isdigit():
             if self.number(base, item) > self.dialect.last_nearest:
                 why = f"means something else in a short month to {self.dialect.name}"
-                raise self.refuse(item, f"{why}: use the standard dialect, which has LW")
+                raise self.refuse(item, why, "use the standard dialect, which has LW")
             return "nW", NEAREST + int(base)
-        raise self.refuse(item, "is not a calendar term: write L, L-1 to L-30, LW, or 1W to 31W")
+        raise self.refuse(item, "is not a calendar term", "write L, L-1 to L-30, LW, or 1W to 31W")
 
     def weekday_term(self, item: str) -> tuple[str, int]:
         if item == "L":
             if "L=SAT" not in self.dialect.syntax:
-                raise self.refuse(item, "needs a weekday: write FRIL for the last Friday, or SAT")
+                raise self.refuse(item, "needs a weekday", "write FRIL for the last Friday, or SAT")
             return "L=SAT", SATURDAY
         if item[0] == "L" and "Ld" in self.dialect.syntax:
             item = item[1:] + "L"
@@ -238,8 +265,8 @@ class FieldReader:
         if not sign:
             day, nth = item[:-1], item[-1]
         if not day.isalnum() or day[0] == "L" or nth not in ("1", "2", "3", "4", "5", "L"):
-            why = "is not a calendar term: write one weekday and then L or #1 to #5, as in FRI#2"
-            raise self.refuse(item, why)
+            hint = "write one weekday and then L or #1 to #5, as in FRI#2"
+            raise self.refuse(item, "is not a calendar term", hint)
         weekday = (self.number(day, item) - self.dialect.sunday) % 7
         return ("dL", FINAL + weekday) if nth == "L" else ("d#n", 7 * int(nth) + weekday)
 

@@ -1,16 +1,18 @@
-"""From text to a pattern, or to an error that names the fix."""
+"""From the text of cron fields to a `Cron`, or to a fault that names the fix."""
 
 from __future__ import annotations
 
 from datetime import datetime
 from operator import itemgetter
 
-from cronroute.errors import InvalidCron, ValidationError
+from cronroute.errors import ValidationError
+from cronroute.schedule.forms.cron import Cron
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.parse.dialects import DIALECTS, FIVE, STANDARD, Dialect
+from cronroute.schedule.parse.faults import Fault
 from cronroute.schedule.parse.fields import READERS, UNITS
 from cronroute.schedule.search.months import ALL_WEEKDAYS, NEAREST
-from cronroute.schedule.search.pattern import FORWARD, Pattern
+from cronroute.schedule.search.pattern import FORWARD
 from cronroute.schedule.text import quote
 from cronroute.schedule.zones import resolve_zone
 
@@ -33,176 +35,152 @@ MACROS = {
 }
 
 
-def _make_parser(dialect: Dialect) -> Callable[..., Pattern]:
+def _make_parser(dialect: Dialect) -> Callable[[str], Cron]:
     seconds, minutes, hours, days, months, weekdays, years = (r.fields for r in READERS[dialect])
     arrangers: Memo[int, Arranger] = Memo(lambda count: _make_arranger(count, dialect))
     has_five = FIVE in dialect.layouts
 
-    def parse(text: str, explained: bool = True) -> Pattern:
-        pattern = Pattern()
-        try:
-            if len(text) > MAX_LENGTH:
-                raise InvalidCron(f"it has {len(text):,} characters: the limit is {MAX_LENGTH:,}")
-            if "=" in text or "@" in text or "(" in text:
-                words, pattern.zone = unwrap(text, dialect)
-            else:
-                words, pattern.zone = text.split(), None
-            if len(words) == 5 and has_five:  # the usual form, spared the rearranging
-                (minute, hour, day, month, weekday), second, year = words, "0", "*"
-            else:
-                second, minute, hour, day, month, weekday, year = arrangers[len(words)](
-                    [*words, "0", "*"]
-                )
-            pattern.seconds = seconds[second]
-            pattern.minutes = by_minute = minutes[minute]
-            pattern.hours = by_hour = hours[hour]
-            pattern.days = by_date = days[day]
-            pattern.months = months[month]
-            pattern.weekdays = by_weekday = weekdays[weekday]
-            pattern.years = 0 if year == "*" else years[year].bits
-            pattern.either_day = either = by_date.suffices and by_weekday.suffices
-            pattern.follows_clock = by_minute.starred or by_hour.starred
-            pattern.text = text
-            pattern.dialect = dialect
-            pattern.picks = (
-                by_date.picks | by_weekday.picks if either else by_date.picks & by_weekday.picks
-            )
-            if dialect is not STANDARD:
-                _check_day_fields(day, weekday, pattern, dialect)
-            if pattern.years or not pattern.picks & pattern.months.picks:
-                _check_runs(day, month, weekday, year, pattern)
-        except InvalidCron as fault:
-            if explained:
-                raise _explain(text, dialect, fault) from None
-            raise
-        return pattern
+    def parse(text: str) -> Cron:
+        cron = Cron()
+        if "=" in text or "@" in text or "(" in text or len(text) > MAX_LENGTH:
+            words, cron.zone = unwrap(text, dialect)
+        else:
+            words, cron.zone = text.split(), None
+        if len(words) == 5 and has_five:  # the usual form, spared the rearranging
+            (minute, hour, day, month, weekday), second, year = words, "0", "*"
+        else:
+            arrange = arrangers[len(words)]
+            second, minute, hour, day, month, weekday, year = arrange([*words, "0", "*"])
+            if day == "?" and dialect is STANDARD:
+                _check_not_quartz(weekday)
+        cron.seconds = seconds[second]
+        cron.minutes = by_minute = minutes[minute]
+        cron.hours = by_hour = hours[hour]
+        cron.days = by_date = days[day]
+        cron.months = by_month = months[month]
+        cron.weekdays = by_weekday = weekdays[weekday]
+        cron.years = 0 if year == "*" else years[year].bits
+        cron.either_day = either = by_date.suffices and by_weekday.suffices
+        cron.follows_clock = by_minute.starred or by_hour.starred
+        cron.text = text
+        cron.dialect = dialect
+        cron.picks = picks = (
+            by_date.picks | by_weekday.picks if either else by_date.picks & by_weekday.picks
+        )
+        if dialect is not STANDARD:
+            _check_day_fields(day, weekday, cron, dialect)
+        if cron.years or not picks & by_month.picks:
+            _check_runs(day, month, weekday, year, cron)
+        return cron
 
     return parse
 
 
-# PARSERS[dialect](text) reads an expression. With explained=False its error is just the fault.
+# PARSERS[dialect](text) reads cron fields or a macro.
 PARSERS = Memo(_make_parser)
+
+
+def layout_for(count: int, dialect: Dialect) -> list[str]:
+    """The unit of each field, in an expression that has this many."""
+    layouts = [layout.split() for layout in dialect.layouts]
+    for units in layouts:
+        if len(units) == count:
+            return units
+    forms = " or ".join(f"{len(units)} ({' '.join(units)})" for units in layouts)
+    raise Fault(f"it has {count} field{'s' * (count != 1)}", f"it needs {forms}")
 
 
 def _make_arranger(count: int, dialect: Dialect) -> Arranger:
     """What puts that many words, followed by a spare "0" and "*", in the order of UNITS."""
-    layouts = [layout.split() for layout in dialect.layouts]
-    for units in layouts:
-        if len(units) == count:
-            return itemgetter(*map([*units, "second", "year"].index, UNITS))
-    forms = " or ".join(f"{len(units)} ({' '.join(units)})" for units in layouts)
-    raise InvalidCron(f"it has {count} field{'s' * (count != 1)}, and needs {forms}")
+    return itemgetter(*map([*layout_for(count, dialect), "second", "year"].index, UNITS))
 
 
-def unwrap(text: str, dialect: Dialect) -> tuple[list[str], tzinfo | None]:
-    """An expression's fields and zone, with its wrapper taken off and its macro spelled out."""
+def split_zone(text: str, dialect: Dialect) -> tuple[list[str], tzinfo | None]:
+    """An expression's words and the zone of its CRON_TZ=, with its wrapper taken off."""
+    if len(text) > MAX_LENGTH:
+        raise Fault(f"it has {len(text):,} characters", f"shorten it to the limit, {MAX_LENGTH:,}")
     text = text.strip()
     if dialect.wrapper and text.lower().startswith(dialect.wrapper + "(") and text[-1] == ")":
         text = text[len(dialect.wrapper) + 1 : -1]
-    words, zone = text.split(), None
-    if words and words[0].upper().startswith(("CRON_TZ=", "TZ=")):
-        if "TZ=" not in dialect.syntax:
-            raise InvalidCron(f"the {dialect.name} dialect can't name a zone: pass timezone=")
-        try:
-            zone = resolve_zone(words.pop(0).partition("=")[2].strip("\"'"))
-        except ValidationError as error:
-            raise InvalidCron(str(error).removesuffix(".")) from None
-    if words and words[0][0] == "@":
-        macro = words[0].lower()
-        if macro == "@reboot":
-            raise InvalidCron("@reboot names no time: run the work when your program starts")
-        if macro == "@every":
-            raise InvalidCron("@every counts from no fixed time: write a step, as in */5 * * * *")
-        if macro not in MACROS:
-            raise InvalidCron(f"{quote(words[0], 30)} is no macro: use {', '.join(MACROS)}")
-        if "@" not in dialect.syntax:
-            raise InvalidCron(f"the {dialect.name} dialect has no macros: write out the fields")
-        if words[1:]:
-            raise InvalidCron(f"{macro} stands alone: remove what follows it")
-        words = MACROS[macro].split()
-    return words, zone
+    words = text.split()
+    if not words or not words[0].upper().startswith(("CRON_TZ=", "TZ=")):
+        return words, None
+    if "TZ=" not in dialect.syntax:
+        raise Fault(f"the {dialect.name} dialect can't name a zone", "pass timezone=", "timezone")
+    try:
+        return words[1:], resolve_zone(words[0].partition("=")[2].strip("\"'"))
+    except ValidationError as error:
+        problem, _, hint = str(error).removesuffix(".").rpartition(": ")
+        raise Fault(problem, hint, "timezone") from None
 
 
-def _check_day_fields(day: str, weekday: str, pattern: Pattern, dialect: Dialect) -> None:
+def unwrap(text: str, dialect: Dialect) -> tuple[list[str], tzinfo | None]:
+    """An expression's fields and zone, with its macro spelled out."""
+    words, zone = split_zone(text, dialect)
+    if not words or words[0][0] != "@":
+        return words, zone
+    macro = words[0].lower()
+    if macro == "@reboot":
+        raise Fault("@reboot names no time", "run the work when your program starts")
+    if macro == "@once":
+        raise Fault("@once names no time", "write @at 2027-01-04T09:00 in the standard dialect")
+    if macro in ("@every", "@at"):
+        raise Fault(f"the {dialect.name} dialect has no {macro}", "use the standard dialect")
+    if macro not in MACROS:
+        known = [*MACROS, "@every", "@at"] if dialect is STANDARD else MACROS
+        raise Fault(f"{quote(words[0], 30)} is no macro", f"use {', '.join(known)}", item=macro)
+    if "@" not in dialect.syntax:
+        raise Fault(f"the {dialect.name} dialect has no macros", "write out the fields")
+    if words[1:]:
+        raise Fault(f"{macro} stands alone", "remove what follows it")
+    return MACROS[macro].split(), zone
+
+
+def _check_not_quartz(weekday: str) -> None:
+    """Seconds and a `?` are the marks of Quartz, whose weekday numbers are one higher."""
+    ours, theirs = READERS[STANDARD][5], READERS[DIALECTS["quartz"]][5]
+    try:
+        readings = ours.fields[weekday].bits, theirs.fields[weekday].bits
+    except Fault:  # at most one of them can read it
+        return
+    if readings[0] != readings[1]:
+        from cronroute.schedule.parse.writer import spell_field  # it imports this module
+
+        standard, quartz = (spell_field(bits, ours, False) for bits in readings)
+        raise ours.refuse(
+            weekday,
+            f"is {standard} in standard cron but {quartz} in Quartz, and a ? with seconds could "
+            "be either",
+            f"write {standard} or {quartz}, or pass dialect='quartz'",
+        )
+
+
+def _check_day_fields(day: str, weekday: str, cron: Cron, dialect: Dialect) -> None:
     if dialect.one_day_field and (day == "?") == (weekday == "?"):
-        raise InvalidCron(
+        raise Fault(
             f"the day-of-month field is {quote(day, 30)} and the day-of-week field is "
-            f"{quote(weekday, 30)}, but {dialect.name} needs ? in exactly one of them"
+            f"{quote(weekday, 30)}",
+            f"{dialect.name} needs ? in exactly one of them",
+            "day-of-month" if day == "*" != weekday else "day-of-week",
         )
-    has_term = pattern.days.bits >> NEAREST or pattern.weekdays.bits > ALL_WEEKDAYS
-    if has_term and pattern.either_day and not dialect.terms_with_or:
-        raise InvalidCron(
+    has_term = cron.days.bits >> NEAREST or cron.weekdays.bits > ALL_WEEKDAYS
+    if has_term and cron.either_day and not dialect.terms_with_or:
+        raise Fault(
             f"{dialect.name} would require both {quote(day, 30)} and {quote(weekday, 30)}, as one "
-            "has W, # or L: make the other day field *, or use the standard dialect"
+            "has W, # or L",
+            "make the other day field *, or use the standard dialect",
+            "day-of-week",
         )
 
 
-def _check_runs(day: str, month: str, weekday: str, year: str, pattern: Pattern) -> None:
-    if pattern.years and pattern.find(datetime.min, FORWARD, None):
+def _check_runs(day: str, month: str, weekday: str, year: str, cron: Cron) -> None:
+    if cron.years and cron.find(datetime.min, FORWARD, None):
         return
     words = {"day-of-month": day, "month": month, "day-of-week": weekday, "year": year}
-    named = [f"{name} {quote(word, 30)}" for name, word in words.items() if word not in "*?"]
-    raise InvalidCron(
-        f"it never runs, as no date has {' and '.join(named)}: "
-        "change one of them (L is the last day of any month)"
+    named = {name: f"{name} {quote(word, 30)}" for name, word in words.items() if word not in "*?"}
+    raise Fault(
+        f"it never runs, as no date has {' and '.join(named.values())}",
+        "change one of them (L is the last day of any month). For a task that shouldn't run by "
+        "itself, give no schedule: leave it out, or pass None",
+        next(iter(named)),
     )
-
-
-def _fault_in(text: str, dialect: Dialect) -> str | None:
-    try:
-        PARSERS[dialect](text, explained=False)
-    except InvalidCron as fault:
-        return str(fault)
-    return None
-
-
-def _explain(text: str, dialect: Dialect, fault: InvalidCron) -> InvalidCron:
-    """The error for users: the parser's, unless the text is a known kind of near miss."""
-    why = str(fault)
-    bare = text[: MAX_LENGTH + 1].strip()
-    words = bare.split()
-    sizes = [len(layout.split()) for layout in dialect.layouts]
-    count = _count_fields(words, sizes[0])
-    if len(text) > MAX_LENGTH:
-        return InvalidCron(f"Invalid cron expression {quote(' '.join(words[:count]))}: {why}.")
-    if count < len(words) and words[count] in ("-", ",", "/"):
-        text, why = " ".join(words[: count + 1]) + " ...", "a field has spaces in it: remove them"
-    elif count == len(words) - 1 and count + 1 in sizes and words[count].isalpha():
-        why += ". If the last word is a command, remove it"
-    elif count < len(words):
-        # The command is left out of the message: it may hold a secret.
-        fields = " ".join(words[:count])
-        text = fields + " ..."
-        why = _fault_in(fields, dialect) or "a command or a comment follows its fields: remove that"
-    elif bare[:1] in ("'", '"', "`") and bare[0] == bare[-1]:
-        why = "it is in quotes: remove them"
-    elif bare.lower().startswith(("rate(", "at(")):
-        why = "only cron(...) names times of day: write a step, as in cron(*/5 * * * ? *)"
-    elif others := _likely_dialects(bare, len(words) in sizes):
-        why += f". It is valid with {' or '.join(f'dialect={name!r}' for name in others[:2])}"
-    elif len(words) == 6 and not _fault_in(f"0 {bare}", dialect) and words[5][:4].isdigit():
-        why += ". A year needs seven fields, with seconds first"
-    return InvalidCron(f"Invalid cron expression {quote(text)}: {why}.")
-
-
-def _likely_dialects(text: str, right_size: bool) -> list[str]:
-    """Those that read it, where its form and not a slip suggests another dialect."""
-    return [
-        name
-        for name, other in DIALECTS.items()
-        if (not right_size or ("?" in text and other.one_day_field)) and not _fault_in(text, other)
-    ]
-
-
-def _count_fields(words: list[str], fewest: int) -> int:
-    """How many of the words come before what looks like a crontab line's command."""
-    first = 1 if words and "TZ=" in words[0].upper() else 0
-    if first < len(words) and words[first][0] == "@":
-        return first + 1
-    for index, word in enumerate(words[first + fewest :], first + fewest):
-        named = (
-            word[:3].upper() in READERS[STANDARD][5].names or word.upper().rstrip("01234567") == "L"
-        )
-        if not (named or word[0] in "0123456789*?+)") or not {*word}.isdisjoint(".:=_@"):
-            return index
-    return len(words)

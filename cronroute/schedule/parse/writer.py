@@ -6,22 +6,33 @@ from cronroute.errors import InvalidCron
 from cronroute.schedule.bits import lowest, members, span
 from cronroute.schedule.parse.dialects import STANDARD, Dialect
 from cronroute.schedule.parse.fields import READERS, UNITS
-from cronroute.schedule.parse.parser import PARSERS
+from cronroute.schedule.parse.parser import PARSERS, unwrap
 from cronroute.schedule.search.months import ALL_DAYS, ALL_WEEKDAYS, FINAL, day_text, weekday_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from cronroute.schedule.forms.cron import Cron
     from cronroute.schedule.parse.fields import FieldReader
-    from cronroute.schedule.search.pattern import Pattern
 
 
-def write(pattern: Pattern, dialect: Dialect) -> str:
+def standard_spelling(cron: Cron) -> str:
+    """Its fields in the standard dialect: as they were typed, if they were typed in it."""
+    if cron.dialect is not STANDARD:
+        return write(cron, STANDARD)
+    return " ".join(unwrap(cron.text, STANDARD)[0]).upper().replace("?", "*")
+
+
+def bits_of(cron: Cron) -> list[int]:
+    """Each field's set of values, in the order of UNITS."""
+    fields = cron.seconds, cron.minutes, cron.hours, cron.days, cron.months, cron.weekdays
+    return [*(field.bits for field in fields), cron.years]
+
+
+def write(pattern: Cron, dialect: Dialect) -> str:
     """The pattern in a dialect. The InvalidCron says what the dialect lacks."""
-    times = [pattern.seconds.bits, pattern.minutes.bits, pattern.hours.bits]
-    dates = [pattern.days.bits, pattern.months.bits, pattern.weekdays.bits, pattern.years]
-    text = write_bits(times + dates, dialect, pattern.either_day, pattern.follows_clock)
+    text = write_bits(bits_of(pattern), dialect, pattern.either_day, pattern.follows_clock)
     if dialect is not STANDARD:
-        PARSERS[dialect](text, explained=False)  # it knows which terms the dialect has, and where
+        PARSERS[dialect](text)  # it knows which terms the dialect has, and where
     return text
 
 
@@ -41,11 +52,11 @@ def write_bits(
         missing = sorted(needed - {*dialect.layouts[-1].split()})
         raise InvalidCron(f"it has no {' or '.join(missing)} field")
 
-    words = {unit: _spell(sets[unit], readers[unit], True) for unit in ("second", "month")}
-    words["year"] = _spell(sets["year"], readers["year"], False) if sets["year"] else "*"
+    words = {unit: spell_field(sets[unit], readers[unit], True) for unit in ("second", "month")}
+    words["year"] = spell_field(sets["year"], readers["year"], False) if sets["year"] else "*"
     # A leading star in these two decides what happens when the clocks change.
     for unit in ("minute", "hour"):
-        words[unit] = _spell(sets[unit], readers[unit], follows_clock is not False)
+        words[unit] = spell_field(sets[unit], readers[unit], follows_clock is not False)
     if follows_clock:
         _force_star(words, ("minute", "hour"), sets, readers)
     _write_days(words, sets, readers, either_day)
@@ -62,8 +73,10 @@ def _write_days(
     if either_day and (any_day or any_weekday):
         any_day = any_weekday = True
     both = not any_day and not any_weekday
-    words["day"] = "*" if any_day else _spell(sets["day"], readers["day"], not both)
-    words["weekday"] = "*" if any_weekday else _spell(sets["weekday"], readers["weekday"], False)
+    words["day"] = "*" if any_day else spell_field(sets["day"], readers["day"], not both)
+    words["weekday"] = (
+        "*" if any_weekday else spell_field(sets["weekday"], readers["weekday"], False)
+    )
     if dialect.one_day_field:
         if both:
             raise InvalidCron("it can't restrict both the day of the month and the day of the week")
@@ -90,12 +103,12 @@ def _force_star(
             stepped = reader.items[f"*/{step}"]
             if sets[unit] & stepped == stepped:
                 rest = sets[unit] & ~stepped
-                words[unit] = f"*/{step}" + (f",{_spell(rest, reader, False)}" if rest else "")
+                words[unit] = f"*/{step}" + (f",{spell_field(rest, reader, False)}" if rest else "")
                 return True
     return False
 
 
-def _spell(bits: int, reader: FieldReader, star: bool) -> str:
+def spell_field(bits: int, reader: FieldReader, star: bool) -> str:
     """One field, with a leading star only if `star` allows it."""
     if reader.unit == "weekday":
         terms = [_weekday_term(term, reader) for term in members(bits & ~ALL_WEEKDAYS)]

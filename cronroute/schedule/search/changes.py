@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 DAY = 86400
 SECOND = timedelta(seconds=1)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# The first and last seconds that a datetime can hold.
+EARLIEST, LATEST = -62_135_596_800, 253_402_300_799
 
 
 def per_zone(compute: Callable[..., V], limit: int) -> Callable[..., V]:
@@ -36,6 +38,15 @@ def per_zone(compute: Callable[..., V], limit: int) -> Callable[..., V]:
 
 def year_start(year: int) -> int:
     return (date(year, 1, 1).toordinal() - EPOCH.toordinal()) * DAY
+
+
+def year_of(instant: int) -> int:
+    return (EPOCH + timedelta(0, instant)).year
+
+
+def keeps_whole_minutes(zone: tzinfo) -> bool:
+    """Whether the zone's minutes begin when UTC's do. Every IANA zone's have since 1972."""
+    return zone is UTC or offset_at(zone, 1_800_000_000) % 60 == 0
 
 
 def offset_at(zone: tzinfo, instant: int) -> int:

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from collections.abc import Generator, Iterator
     from datetime import tzinfo
 
-    from cronroute.schedule.search.pattern import Pattern
+    from cronroute.schedule.forms.cron import Cron
 
 TWO_DAYS = timedelta(2)
 
 
-def runs(pattern: Pattern, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
+def runs(pattern: Cron, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
     """Every run strictly beyond `start`."""
     while (run := nearest(pattern, zone, start, forward)) is not None:
         yield (start := run)
@@ -59,7 +59,7 @@ _DATES = [
 
 
 def _count_on(
-    pattern: Pattern, zone: tzinfo, run: datetime, forward: int
+    pattern: Cron, zone: tzinfo, run: datetime, forward: int
 ) -> Generator[datetime, None, datetime]:
     """The runs after one, up to the first skipped or repeated time. It returns the last."""
     order, beyond, picks = _IN_ORDER[forward], BEYOND[forward], pattern.picks

@@ -16,48 +16,58 @@ from cronroute.schedule.zones import READY, resolve_zone
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from datetime import tzinfo
+    from typing import Protocol
 
-    from cronroute.schedule.search.pattern import Pattern
+    from cronroute.schedule.forms.cron import Cron
+
+    class WallTimes(Protocol):
+        """Times on the wall clock, as seconds since the epoch. They know nothing of zones."""
+
+        @property
+        def follows_clock(self) -> bool: ...
+        def wall_from(self, wall: int, forward: int) -> int | None: ...
+        def count_walls(self, first: int, last: int) -> int: ...
+
+    class Seekable(Protocol):
+        def seek(self, zone: tzinfo, start: int, forward: int) -> int | None: ...
+
 
 ONE_DAY = timedelta(1)
 
 
-def wall_from(pattern: Pattern, wall: int, forward: int) -> int | None:
-    """The nearest of the pattern's wall times at or beyond this one."""
-    found = pattern.find(EPOCH + timedelta(0, wall - 1 if forward else wall + 1), forward, UTC)
-    return None if found is None else int(found.timestamp())
-
-
-def seek(pattern: Pattern, zone: tzinfo, start: int, forward: int) -> int | None:
+def seek(times: WallTimes, zone: tzinfo, start: int, forward: int) -> int | None:
     """The nearest run at or beyond `start`, in epoch seconds."""
     try:
         if zone is UTC:
-            return wall_from(pattern, start, forward)
-        rule = _seek_real_time if pattern.follows_clock else _seek_fixed_time
-        return rule(pattern, zone, start, forward)
+            return times.wall_from(start, forward)
+        rule = _seek_real_time if times.follows_clock else _seek_fixed_time
+        return rule(times, zone, start, forward)
     except OverflowError:  # past the years that datetime has
         return None
 
 
-def _seek_fixed_time(pattern: Pattern, zone: tzinfo, start: int, forward: int) -> int | None:
+def _seek_fixed_time(times: WallTimes, zone: tzinfo, start: int, forward: int) -> int | None:
     """Each wall time runs once: as soon as the clock has reached it or jumped over it."""
     past = start - 1 if forward else start
     change, before, after = change_near(zone, past)
     reached = past + before if past < change else max(past + after, change - 1 + before)
-    wall = wall_from(pattern, reached + 1 if forward else reached, forward)
-    if wall is None:
-        return None
+    wall = times.wall_from(reached + 1 if forward else reached, forward)
+    return None if wall is None else when_clock_reaches(zone, wall)
+
+
+def when_clock_reaches(zone: tzinfo, wall: int) -> int:
+    """The first instant at which the clock shows this wall time, or jumps over it."""
     change, before, after = change_near(zone, wall)
     return wall - before if wall - before < change else max(change, wall - after)
 
 
-def _seek_real_time(pattern: Pattern, zone: tzinfo, start: int, forward: int) -> int | None:
+def _seek_real_time(times: WallTimes, zone: tzinfo, start: int, forward: int) -> int | None:
     """It runs whenever the clock shows one of its wall times: twice, once or never."""
     while True:
         change, before, after = change_near(zone, start)
         early = start < change
         offset = before if early else after
-        wall = wall_from(pattern, start + offset, forward)
+        wall = times.wall_from(start + offset, forward)
         change_ahead = before != after and early == forward
         if not change_ahead or (wall is not None and (wall - offset < change) == early):
             if wall is None:
@@ -98,7 +108,7 @@ def place(moment: datetime | None, zone: tzinfo | None) -> tuple[tzinfo, datetim
 
 
 def nearest(
-    pattern: Pattern, given: tzinfo | None, start: datetime | None, forward: int
+    pattern: Cron, given: tzinfo | None, start: datetime | None, forward: int
 ) -> datetime | None:
     """The nearest run strictly beyond `start`, in the given zone or else in that of `start`."""
     zone: tzinfo
@@ -107,7 +117,7 @@ def nearest(
     else:
         zone, start = place(start, given)
         if type(zone) not in READY:
-            return _seek_datetime(pattern, zone, start, forward)
+            return nearest_by_seeking(pattern, zone, start, forward)
     run = pattern.find(start, forward, zone)
     try:
         if zone is UTC:
@@ -120,18 +130,28 @@ def nearest(
                 return run
     except OverflowError:
         return run
-    return _seek_datetime(pattern, zone, start, forward)
+    return nearest_by_seeking(pattern, zone, start, forward)
 
 
-def _seek_datetime(
-    pattern: Pattern, zone: tzinfo, start: datetime, forward: int
+def nearest_by_seeking(
+    runs: Seekable, zone: tzinfo, start: datetime, forward: int
 ) -> datetime | None:
+    """`nearest` with no shortcut, for any form."""
     whole = (start - EPOCH) // SECOND
-    found = seek(pattern, zone, whole + 1 if forward else whole - (not start.microsecond), forward)
-    return None if found is None else (EPOCH + timedelta(0, found)).astimezone(zone)
+    found = runs.seek(zone, whole + 1 if forward else whole - (not start.microsecond), forward)
+    try:
+        return None if found is None else (EPOCH + timedelta(0, found)).astimezone(zone)
+    except OverflowError:
+        return None
 
 
-def is_run(pattern: Pattern, given: tzinfo | None, moment: datetime) -> bool:
+def is_run_by_seeking(runs: Seekable, zone: tzinfo, moment: datetime) -> bool:
+    """`is_run` with no shortcut, for any form."""
+    instant = (moment - EPOCH) // SECOND
+    return not moment.microsecond and runs.seek(zone, instant, FORWARD) == instant
+
+
+def is_run(pattern: Cron, given: tzinfo | None, moment: datetime) -> bool:
     """Whether `moment` is exactly a run."""
     zone: tzinfo
     if type(moment) is datetime and type(own := moment.tzinfo) in READY and (given or own) is own:
@@ -149,5 +169,4 @@ def is_run(pattern: Pattern, given: tzinfo | None, moment: datetime) -> bool:
             return pattern.holds(moment)
     except OverflowError:
         return pattern.holds(moment)
-    instant = (moment - EPOCH) // SECOND
-    return seek(pattern, zone, instant, FORWARD) == instant
+    return is_run_by_seeking(pattern, zone, moment)

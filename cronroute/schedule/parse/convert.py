@@ -1,0 +1,59 @@
+"""Any form as one expression of another dialect."""
+
+from __future__ import annotations
+
+from datetime import UTC, tzinfo
+from itertools import combinations
+
+from cronroute.errors import InvalidCron
+from cronroute.schedule.compare.meaning import meaning
+from cronroute.schedule.forms.cron import Cron
+from cronroute.schedule.forms.form import Form
+from cronroute.schedule.parse.dialects import STANDARD, Dialect
+from cronroute.schedule.parse.parser import PARSERS
+from cronroute.schedule.parse.writer import bits_of, write, write_bits
+from cronroute.schedule.zones import zone_name
+
+
+def convert(form: Form, zone: tzinfo, dialect: Dialect) -> str:
+    """Fields that have the same runs when read in UTC. The InvalidCron says why there are none."""
+    crons = []
+    for part in form.parts:
+        same = part.as_cron(zone)
+        if same is None:
+            raise InvalidCron(
+                "it has no intervals, and no one expression has the same runs. "
+                "handler.triggers() proposes expressions that cover them"
+            )
+        cron, own_zone = same
+        write(cron, dialect)  # what the dialect lacks is a better reason than the zone
+        if own_zone is not UTC and meaning(cron, own_zone) != meaning(cron, UTC):
+            raise InvalidCron(
+                f"it can't name the zone {zone_name(zone)}. Convert the expression "
+                "without its zone and set the zone on the platform, or use handler.triggers()"
+            )
+        crons.append(cron)
+    return write(_merge_all(crons), dialect)
+
+
+def _merge_all(crons: list[Cron]) -> Cron:
+    while len(crons) > 1:
+        merges = ((a, b, _merge(a, b)) for a, b in combinations(crons, 2))
+        found = next((merge for merge in merges if merge[2]), None)
+        if found is None or found[2] is None:
+            raise InvalidCron("it has no lists. Convert each of the schedule's parts by itself")
+        crons.remove(found[0])
+        crons.remove(found[1])
+        crons.append(found[2])
+    return crons[0]
+
+
+def _merge(a: Cron, b: Cron) -> Cron | None:
+    """One set of fields with the runs of both, which exists if they differ in only one field."""
+    pairs = list(zip(bits_of(a), bits_of(b), strict=True))
+    alike = a.either_day == b.either_day and bool(a.years) == bool(b.years)
+    if not alike or sum(x != y for x, y in pairs) > 1:
+        return None
+    bits = [x | y for x, y in pairs]
+    follows_clock = a.follows_clock or b.follows_clock
+    return PARSERS[STANDARD](write_bits(bits, STANDARD, a.either_day, follows_clock))

@@ -1,0 +1,68 @@
+"""`H`, `H(0-7)`, `H/15` and `H(0-29)/10`: values that a hash of the seed picks."""
+
+from __future__ import annotations
+
+from hashlib import sha256
+
+from cronroute.schedule.parse.dialects import STANDARD
+from cronroute.schedule.parse.fields import READERS, UNITS, FieldReader
+from cronroute.schedule.parse.parser import layout_for, unwrap
+
+# What a bare H picks from, where that isn't the whole field. Every month has days 1-28, and
+# weekday 7 would give Sunday a second chance.
+_HIGHEST = {"day": 28, "weekday": 6}
+
+
+def pick_values(text: str, seed: str) -> str:
+    """The expression with the picked values in place of each H item."""
+    words, zone = unwrap(text, STANDARD)
+    picked = text.split()[:1] if zone else []
+    for unit, word in zip(layout_for(len(words), STANDARD), words, strict=True):
+        reader = READERS[STANDARD][UNITS.index(unit)]
+        items = (
+            _pick(item, reader, seed) if item.startswith(("H", "h")) else item
+            for item in word.split(",")
+        )
+        picked.append(",".join(items))
+    return " ".join(picked)
+
+
+def _pick(typed: str, reader: FieldReader, seed: str) -> str:
+    base, slash, _ = typed.upper().partition("/")
+    if not typed.isascii() or not (base == "H" or (base[:2] == "H(" and base[-1] == ")")):
+        raise reader.refuse(typed, "is not a hashed value", "write H, H(0-7), H/15 or H(0-29)/10")
+    if reader.unit == "year":
+        raise reader.refuse(typed, "can't pick a year", "write the year")
+    first, last = _bounds(base[2:-1], typed, reader) if base != "H" else _whole_field(reader)
+    size = last - first + 1
+    # Changing anything in this hash would move every user's runs.
+    digest = sha256(f"{reader.unit}:{seed}".encode(errors="surrogatepass")).digest()
+    number = int.from_bytes(digest[:8], "big")
+    if not slash:
+        return str(first + number % size)
+    step = reader.step(typed)
+    if step > size:
+        problem = f"has a step longer than its range, {first}-{last}"
+        raise reader.refuse(typed, problem, f"use a step of at most {size}")
+    first += number % step
+    return f"{first}-{last}/{step}" if first + step <= last else str(first)
+
+
+def _whole_field(reader: FieldReader) -> tuple[int, int]:
+    return reader.low, _HIGHEST.get(reader.unit, reader.high)
+
+
+def _bounds(inside: str, typed: str, reader: FieldReader) -> tuple[int, int]:
+    start, dash, end = inside.partition("-")
+    if not dash:
+        raise reader.refuse(typed, "needs a range in its brackets", "write one, as in H(1-5)")
+    first, last = reader.number(start, typed), reader.number(end, typed)
+    if reader.unit == "weekday" and last == 0 < first:  # SAT-SUN
+        last = 7
+    if first > last:
+        raise reader.refuse(typed, "runs backward", "write the lower value first")
+    if reader.unit == "day":
+        if first > 28:
+            raise reader.refuse(typed, "has no day that every month has", "stay within 1-28")
+        last = min(last, 28)
+    return first, last
