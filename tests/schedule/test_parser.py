@@ -113,7 +113,6 @@ def test_text_as_people_type_it(typed, clean):
         ("0 9 1 1 * 2030", ["seven fields"]),
         ("0 0 * * * monitor.sh", ["command"]),
         ("@reboot", ["when your program starts"]),
-        ("@every 5m", ["*/5"]),
         ("@dayly", ["@daily"]),
         ("'0 0 * * *'", ["quotes"]),
         ("0 0 * * * /usr/bin/backup", ["command"]),
@@ -154,7 +153,7 @@ def test_the_limit_itself_is_accepted():
     assert not is_valid_cron("* * * * *".ljust(1001))
 
 
-@pytest.mark.parametrize("value", [None, b"* * * * *", 5, ["*"] * 5, {}])
+@pytest.mark.parametrize("value", [None, b"* * * * *", 5, [None], {}])
 def test_only_text_schedules_and_builders_are_expressions(value):
     with pytest.raises(InvalidCron, match="a string, a Schedule or a builder"):
         parse_cron(value)

@@ -205,9 +205,7 @@ class FieldReader:
             raise self.refuse(item, problem, hint)
         if int(text) > self.longest_step:
             only = self.low if base in ("*", "") else base.partition("-")[0]
-            problem = (
-                f"has a step above {self.longest_step}, the most that the {name} dialect takes"
-            )
+            problem = f"has too long a step, as {name} takes at most {self.longest_step} here"
             raise self.refuse(item, problem, f"write {only}, which means the same")
         return int(text)
 
