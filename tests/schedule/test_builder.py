@@ -5,17 +5,20 @@ import sys
 from datetime import UTC, datetime, time, timedelta
 from itertools import islice, pairwise
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cronroute.errors import ValidationError
+from cronroute.errors import InvalidCron, ValidationError
 from cronroute.schedule import describe_cron, is_valid_cron, match_cron, next_run, parse_cron
-from cronroute.schedule.builder import cron
+from cronroute.schedule.builder import cron, hints
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
-daily = cron().every().day()
+BERLIN = ZoneInfo("Europe/Berlin")
+SECOND_HALF_PAST_TWO = datetime(2027, 10, 31, 2, 30, fold=1, tzinfo=BERLIN)
+daily, hourly = cron().every().day(), cron().every().hour()
 
 
 @pytest.mark.parametrize(
@@ -92,14 +95,39 @@ def test_times_as_people_type_them(typed, expression):
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (lambda: cron().every(7).minutes(), "every 6 minutes or every 10 minutes$"),
-        (lambda: cron().every(45).seconds(), "every 30 seconds or every minute$"),
-        (lambda: cron().every(90).minutes(), "every hour or every 2 hours$"),
-        (lambda: cron().every(5).hours(), "every 4 hours or every 6 hours$"),
-        (lambda: cron().every(2).days(), "every day or every week$"),
-        (lambda: cron().every(2).weeks(), "every week or every month$"),
-        (lambda: cron().every(5).months(), "every 4 months or every 6 months$"),
-        (lambda: cron().every(24).months(), "is every 12 months$"),
+        (lambda: cron().every(2).days().build(), r"every 2 days needs.*add .starting\("),
+        (lambda: parse_cron(cron().every(2).weeks().on().monday()), r"add .starting\("),
+        (lambda: cron().every(45).minutes().on_weekdays().build(), r"add .between\("),
+        (lambda: cron().every(5).hours().at_minute(5).build(), r"between.*starting"),
+        (lambda: cron().every(5).months(), "1, 2, 3, 4, 6 or 12.*in_months"),
+        (lambda: cron().every(24).months(), "must divide a year"),
+        (lambda: cron().every("5m"), r"every\(90\).minutes\(\)"),
+        (lambda: cron().every("monday"), r"every\(\).monday\(\)"),
+        (lambda: cron().on("monday"), r"on\(\).monday\(\)"),
+        (lambda: cron().every().month().on(15), r"on\(\).day\(15\)"),
+        (lambda: cron().on().day(-3), r"days_before_end\(3\)"),
+        (lambda: cron().at("2027-06-01 09:00"), r"cron\(\).once\("),
+        (lambda: cron().at(["8:30", "17:00"]), "an argument of its own"),
+        (lambda: cron().at(9, "17:00").on_days(1).on_weekdays(), "give it once"),
+        (lambda: cron().once("tomorrow"), "write it like '2027-01-04T09:00'"),
+        (lambda: cron().once("2027-06-01T09:00").at(10), "given twice"),
+        (lambda: cron().once(SECOND_HALF_PAST_TWO), "comes twice.*UTC"),
+        (lambda: cron().every(15).minutes().starting(":05"), r"at_minute\(5\)"),
+        (lambda: cron().every().month().starting("2027-01-04"), "a start goes only with"),
+        (lambda: hourly.on_weekdays().starting("2027-01-04"), "a start goes only with"),
+        (lambda: hourly.starting("2027-01-04").between(9, 17), "a start goes only with"),
+        (lambda: cron().every().monday().starting("9999-12-31"), "after the year 9999"),
+        (lambda: cron().every().minute().at_minute(5), r"every\(\).hour\(\).at_minute"),
+        (lambda: hourly.at_minute("H"), r"spread\(\)"),
+        (lambda: hourly.at_minute(5).spread(), "picks the minute itself"),
+        (lambda: daily.spread().at("2:30"), "picks the minute itself"),
+        (lambda: cron().every(90).minutes().spread(), "divides the hour or the day"),
+        (lambda: hourly.at_minute(5).between("9:10", "9:50"), "never run"),
+        (lambda: cron().every(36).hours().between(9, 17), "afresh each day"),
+        (lambda: hourly.between(9, 12).between(13, 17), "give it once"),
+        (lambda: cron().every().quarter().on().day(1, "last"), "different months"),
+        (lambda: cron().every().year().in_months(1, 7), "already chosen"),
+        (lambda: daily.in_timezone("Berlin"), "Europe/Berlin"),
         (lambda: cron().every(0), "from 1 to"),
         (lambda: cron().every(True), "whole number.*not True"),
         (lambda: cron().every(1.5), "whole number.*not 1.5"),
@@ -118,7 +146,6 @@ def test_times_as_people_type_them(typed, expression):
         (lambda: daily.at(time(9, tzinfo=UTC)), "timezone="),
         (lambda: daily.at("9:00", 30), "give one time"),
         (lambda: daily.at(6, 12, 18, 22), "give one time"),
-        (lambda: daily.at("9:00", "17:30"), "a schedule for each time"),
         (lambda: cron().on().day(32), "1 to 31, not 32"),
         (lambda: cron().on().day(), "at least one day"),
         (lambda: cron().on().day("mon"), r"on\(\).monday\(\)"),
@@ -132,8 +159,7 @@ def test_times_as_people_type_them(typed, expression):
         (lambda: daily.in_months("ju"), "not a month"),
         (lambda: cron().every(3).months().in_months(2), "already chosen"),
         (lambda: cron().every().hour().between(9, 9), "empty"),
-        (lambda: cron().every().hour().between("9:30", 17), "on the hour"),
-        (lambda: cron().every().hour().between(22, 6).on_weekdays(), "crosses midnight"),
+        (lambda: cron().every().hour().between(22, 6).on_days(1), "crosses midnight"),
         (lambda: cron().every(168).hours().on_weekdays(), r"every\(\).week\(\)"),
     ],
 )
@@ -143,17 +169,10 @@ def test_refusals_name_the_cause(step, message):
 
 
 @pytest.mark.parametrize(("unit", "most"), [("seconds", 130), ("minutes", 1500), ("hours", 200)])
-def test_an_accepted_interval_is_kept_exactly(unit, most):
-    accepted = 0
+def test_every_interval_is_kept_exactly(unit, most):
     for count in range(1, most):
-        try:
-            builder = getattr(cron().every(count), unit)()
-        except ValidationError:
-            continue
-        accepted += 1
-        runs = islice(parse_cron(builder).iter(START), 70)
+        runs = islice(parse_cron(getattr(cron().every(count), unit)()).iter(START), 70)
         assert {b - a for a, b in pairwise(runs)} == {timedelta(**{unit: count})}
-    assert accepted >= 8
 
 
 def test_intervals_follow_real_time_and_times_of_day_run_once():
@@ -185,6 +204,9 @@ def test_a_builder_stands_for_its_expression():
     assert describe_cron(builder) == "At 09:00"
 
 
+ALWAYS = "build in_timezone spread starting"
+
+
 def steps(stage):
     return sorted(name for name in dir(stage) if not name.startswith("_"))
 
@@ -192,18 +214,22 @@ def steps(stage):
 @pytest.mark.parametrize(
     ("stage", "offered"),
     [
-        (cron(), "every on"),
+        (cron(), "at every on once"),
         (cron().every(5), "days hours minutes months seconds weeks"),
-        (cron().every(5).minutes(), "between build in_months on_days on_weekdays on_weekends"),
-        (cron().every().month().on(), "day last last_day last_weekday nth"),
-        (daily, "at build in_months"),
-        (daily.at(9), "build in_months"),
-        (daily.in_months(1), "at build"),
-        (daily.in_months(1).at(9), "build"),
+        (hourly, f"at_minute between in_months on_days on_weekdays on_weekends {ALWAYS}"),
+        (
+            cron().every().month().on(),
+            "day days_before_end first first_weekday last last_day last_weekday nearest_weekday "
+            "nth",
+        ),
+        (daily, f"at in_months {ALWAYS}"),
+        (daily.at(9), f"in_months {ALWAYS}"),
+        (daily.in_months(1), f"at {ALWAYS}"),
+        (daily.in_months(1).at(9), ALWAYS),
     ],
 )
 def test_a_stage_offers_only_what_can_follow(stage, offered):
-    assert steps(stage) == offered.split()
+    assert steps(stage) == sorted(offered.split())
 
 
 def test_a_type_checker_knows_each_stage(tmp_path):
@@ -215,17 +241,24 @@ def test_a_type_checker_knows_each_stage(tmp_path):
         "cron().every(5).minutes().at(9)\n"
         "cron().every(5).monday()\n"
         "cron().every().build()\n"
+        "cron().on('monday')\n"
+        "cron().daily()\n"
+        "cron().every(2).weeks().starting('2027-01-04').on().monday().at(9).in_timezone('UTC')\n"
+        "cron().every(15).minutes().on_weekdays().spread().between(9, 17, inclusive=True)\n"
     )
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", snippet]
     output = subprocess.run(command, capture_output=True, text=True).stdout
-    assert [line.split(":")[1] for line in output.splitlines() if ": error:" in line] == [*"456"]
+    assert [line.split(":")[1] for line in output.splitlines() if ": error:" in line] == [*"45678"]
 
 
 numbers = st.sampled_from([1, 2, 3, 5, 6, 12, 23, 24, 29, 30, 31, 60, 168, 0, -1, 1.0, True, None])
 names = st.sampled_from(["mon", "Sunday", "last", "feb", "april", "9:30 pm", "7", "*", "1 2", ""])
+moments = st.sampled_from(["2027-03-04", "2027-03-04T09:30", "Asia/Tokyo", "22:15"])
 ARGUMENT_COUNTS = {"every": (0, 1), "at": (1, 3), "between": (2, 2), "nth": (2, 2)}
 ARGUMENT_COUNTS |= dict.fromkeys(["day", "days", "on_days", "in_months"], (1, 2))
-ARGUMENT_COUNTS |= dict.fromkeys(["at_minute", "last"], (1, 1))
+ARGUMENT_COUNTS |= dict.fromkeys(["at_minute", "last", "first", "once", "starting"], (1, 1))
+ARGUMENT_COUNTS |= dict.fromkeys(["days_before_end", "nearest_weekday", "in_timezone"], (1, 1))
+ARGUMENT_COUNTS["on"] = (0, 0)
 
 
 @settings(derandomize=True, deadline=None, max_examples=500)
@@ -240,12 +273,50 @@ def test_any_chain_is_refused_or_fires(data):
         step = getattr(stage, name)
         takes_arguments = step.__annotations__.keys() != {"return"}
         least, most = ARGUMENT_COUNTS[name] if takes_arguments else (0, 0)
+        arguments = data.draw(st.lists(numbers | names | moments, min_size=least, max_size=most))
         try:
-            stage = step(*data.draw(st.lists(numbers | names, min_size=least, max_size=most)))
+            stage = step(*arguments)
+            text = stage.build() if hasattr(stage, "build") else None
         except ValidationError:
             continue
-        if hasattr(stage, "build"):
-            assert next_run(stage.build(), START) > START
+        if text:
+            assert next_run(text, START, seed="any") > START
+
+
+@pytest.mark.parametrize(
+    ("stage", "guess", "shown"),
+    [
+        (cron(), "daily", "every().day()"),
+        (cron(), "quarterly", "every().quarter()"),
+        (cron().every(), "other", "every(2).weeks().starting("),
+        (cron().every(), "weekdays", "every().weekday()"),
+        (cron().every(), "weeknight", "between(22, 6).on_weekdays()"),
+        (cron().every(2), "mondays", "every(2).weeks().on().monday()"),
+        (cron().on(), "first_business_day", "first_weekday()"),
+        (cron().on().day(15), "last_day", "day(15, 'last')"),
+        (hourly, "at", "at_minute(30)"),
+        (hourly, "hashed", "spread()"),
+        (daily.at(9), "at", "at('8:30', '17:00')"),
+        (daily.at(9), "tz", "in_timezone("),
+        (daily.at(9), "xyz", "can follow are build(), in_months()"),
+    ],
+)
+def test_a_guessed_step_is_answered_with_the_right_call(stage, guess, shown):
+    with pytest.raises(AttributeError, match=re.escape(shown)):
+        getattr(stage, guess)
+
+
+def test_every_suggested_call_works():
+    text = " ".join([*hints._HINTS.values(), *hints._WHOLE_NAMES.values()])
+    calls = re.findall(r"cron\(\)(?:\.\w+\([^)]*\))+", text)
+    assert len(calls) >= 30
+    for call in calls:
+        assert next_run(eval(call), START, seed="any") > START
+
+
+def test_an_unfinished_chain_says_so_where_it_is_used():
+    with pytest.raises(InvalidCron, match=r"unfinished cron\(\): add one of days\(\), hours"):
+        parse_cron(cron().every(5))
 
 
 def test_the_manuals_tables_are_right():

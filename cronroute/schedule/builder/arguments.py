@@ -2,152 +2,155 @@
 
 from __future__ import annotations
 
-from datetime import time
+from datetime import date, datetime, time
 
 from cronroute.errors import ValidationError
+from cronroute.schedule.builder.plan import DAY, HOUR
+from cronroute.schedule.builder.time_fields import comma_separated
 from cronroute.schedule.parse.fields import NAMES
 from cronroute.schedule.text import quote
 
-# A month's length is an average, and odd, so that no count of a smaller unit equals it.
-_SECONDS_IN = {
-    "second": 1,
-    "minute": 60,
-    "hour": 3600,
-    "day": 86400,
-    "week": 604800,
-    "month": 2629801,
-}
-_SIXTIETHS = (1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30)
-# An interval stays even only if it divides the next larger unit.
-_EVEN_INTERVALS = {
-    count * _SECONDS_IN[unit]: (count, unit)
-    for unit, counts in (
-        ("second", _SIXTIETHS),
-        ("minute", _SIXTIETHS),
-        ("hour", (1, 2, 3, 4, 6, 8, 12)),
-        ("day", (1,)),
-        ("week", (1,)),
-        ("month", (1, 2, 3, 4, 6, 12)),
-    )
-    for count in counts
-}
+_FROM_THE_END = ". To count from the month's end, use last_day() or days_before_end(3)"
 
 
-def read_number(value: object, what: str, low: int, high: int) -> int:
-    if isinstance(value, str) and _is_short_number(value.strip()):
+def read_number(value: object, what: str, low: int, high: int, hint: str = "") -> int:
+    """A whole number from `low` to `high`, which may be typed as text."""
+    if isinstance(value, str) and _is_number(value.strip()):
         value = int(value)
+    if isinstance(value, list | tuple | set | range):
+        raise ValidationError(f"give each value as an argument of its own, not {quote(value)}")
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
         # Python refuses to print an integer of thousands of digits.
         shown = "one so large" if isinstance(value, int) and abs(value) >> 64 else quote(value)
-        raise ValidationError(f"{what} must be a whole number from {low} to {high}, not {shown}")
+        raise ValidationError(
+            f"{what} must be a whole number from {low} to {high}, not {shown}{hint}"
+        )
     return int(value)
 
 
-def read_interval(count: int, unit: str) -> tuple[int, str]:
-    """The interval in its largest unit: 120 minutes is `(2, "hour")`."""
-    length = count * _SECONDS_IN[unit]
-    if length in _EVEN_INTERVALS:
-        return _EVEN_INTERVALS[length]
-    shorter = [even for n, even in _EVEN_INTERVALS.items() if n < length]
-    longer = [even for n, even in _EVEN_INTERVALS.items() if n > length]
-    choices = " or ".join(_spelled(*even) for even in shorter[-1:] + longer[:1])
-    raise ValidationError(
-        f"cron can't keep {_spelled(count, unit)}: the gaps would be uneven. "
-        f"The nearest it can keep is {choices}"
-    )
-
-
-def read_times(first: object, more: tuple[object, ...]) -> dict[str, str]:
-    """The time fields for one time as numbers, or for any number of times as text."""
-    if isinstance(first, int) and 1 <= len(more) <= 2:
+def read_times(first: object, more: tuple[object, ...]) -> tuple[int, ...]:
+    """One time given as numbers, or any number of times as text, in seconds since midnight."""
+    if isinstance(first, int) and 1 <= len(more) <= 2 and not any(map(_names_a_time, more)):
         minute = read_number(more[0], "the minute", 0, 59)
         second = read_number(more[1], "the second", 0, 59) if more[1:] else 0
-        times = {(read_number(first, "the hour", 0, 23), minute, second)}
-    elif any(isinstance(other, int) for other in more):
+        return (read_number(first, "the hour", 0, 23) * HOUR + minute * 60 + second,)
+    if any(isinstance(other, int) for other in more):
         raise ValidationError("give one time, like at(9, 30), or several, like at('9:00', '17:00')")
-    else:
-        times = set(map(_read_time, (first, *more)))
-    hours, minutes, seconds = map(set, zip(*times, strict=True))
-    if len(hours) * len(minutes) * len(seconds) != len(times):
+    return tuple(sorted(set(map(_read_time, (first, *more)))))
+
+
+def _names_a_time(value: object) -> bool:
+    return isinstance(value, time) or (isinstance(value, str) and not _is_number(value.strip()))
+
+
+def _read_time(value: object) -> int:
+    """The seconds since midnight of 9, "9:30", "9:30:15 pm", "noon" or a `datetime.time`."""
+    if isinstance(value, date) or (isinstance(value, str) and value.strip()[4:5] == "-"):
         raise ValidationError(
-            "one expression can't hold just these times, as cron runs each of its minutes in "
-            "each of its hours: use the same minutes, or a schedule for each time"
+            f"{quote(value)} is not a time of day: for one run on a date, use "
+            "cron().once('2027-06-01T09:00')"
         )
-    return {"hour": listed(hours), "minute": listed(minutes), "second": listed(seconds)}
-
-
-def _read_time(value: object) -> tuple[int, int, int]:
-    """The hour, minute and second of 9, "9:30", "9:30:15 pm", "noon" or a `datetime.time`."""
     if isinstance(value, time):
         if value.tzinfo or value.microsecond:
             raise ValidationError(
-                f"the time {value} must be whole seconds with no zone: pass the zone as timezone="
+                f"the time {value} must be whole seconds with no zone: use in_timezone(), or pass "
+                "the zone as timezone="
             )
-        return value.hour, value.minute, value.second
+        return value.hour * HOUR + value.minute * 60 + value.second
     if not isinstance(value, str):
-        return read_number(value, "the hour", 0, 23), 0, 0
+        return read_number(value, "the hour", 0, 23) * HOUR
 
     text = value.strip().lower().replace(".m", "m").removesuffix(".")
     text = {"noon": "12pm", "midnight": "12am"}.get(text, text)
     half = text[-2:] if text.endswith(("am", "pm")) else ""
     hour, *rest = text.removesuffix(half).rstrip().split(":")
-    if len(rest) > 2 or not _is_short_number(hour) or any(len(part) != 2 for part in rest):
+    if (
+        len(rest) > 2
+        or len(hour) > 2
+        or not _is_number(hour)
+        or any(len(part) != 2 for part in rest)
+    ):
         raise ValidationError(
-            f"can't read the time {quote(value)}: write it like '09:30', '9:30 pm' or '09:30:15'"
+            f"can't read the time {quote(value)}: write it like '09:30', '9:30 pm' or '09:30:15', "
+            "with each time as an argument of its own"
         )
     minute, second, *_ = [*rest, "00", "00"]
     if half:
         hours = read_number(hour, f"the hour before {half}", 1, 12) % 12 + 12 * (half == "pm")
     else:
         hours = read_number(hour, "the hour", 0, 23)
-    return hours, read_number(minute, "the minute", 0, 59), read_number(second, "the second", 0, 59)
+    minutes = hours * 60 + read_number(minute, "the minute", 0, 59)
+    return minutes * 60 + read_number(second, "the second", 0, 59)
 
 
-def read_whole_hour(value: object) -> int:
-    """One end of a window of hours; 24 is midnight."""
-    is_midnight = isinstance(value, int | str) and value in (24, "24", "24:00")
-    hour, minute, second = _read_time(0 if is_midnight else value)
-    if minute or second:
-        raise ValidationError(f"a window starts and ends on the hour, not at {quote(value)}")
-    return hour
+def read_window(start: object, end: object, inclusive: bool) -> range:
+    """The window's seconds, counted from the midnight before it starts. 24 is midnight."""
+    first, stop = (
+        0 if isinstance(edge, int | str) and edge in (24, "24", "24:00") else _read_time(edge)
+        for edge in (start, end)
+    )
+    if first == stop != 0:
+        raise ValidationError("the window is empty: its end must differ from its start")
+    length = (stop - first) % DAY or DAY
+    return range(first, first + min(length + bool(inclusive), DAY))
+
+
+def read_moment(value: object) -> datetime:
+    """A date and time, to the second, from ISO text, a `datetime` or a `date`."""
+    try:
+        text = value.strip() if isinstance(value, str) else ""
+        moment = value if isinstance(value, date) else datetime.fromisoformat(text)
+    except ValueError:
+        raise ValidationError(
+            f"can't read the date {quote(value)}: write it like '2027-01-04T09:00' or "
+            "'2027-01-04'. To start at a minute past each hour, use at_minute(5), and at a time "
+            "of each day, between('09:30', '17:00')"
+        ) from None
+    if not isinstance(moment, datetime):
+        return datetime.combine(moment, time())
+    return moment.replace(microsecond=0)
 
 
 def read_days(days: tuple[object, ...]) -> tuple[str, str]:
-    """The day-of-month and day-of-week fields for dates such as 1 and "last", or for names."""
+    """The day-of-month field for dates like 1 and "last", and the day-of-week field for names."""
     if not days:
         raise ValidationError("name at least one day, such as 15, 'last' or 'monday'")
     dates, weekdays, last = set(), set(), []
     for day in days:
-        if not isinstance(day, str) or _is_short_number(day.strip()):
-            dates.add(read_number(day, "the day of the month", 1, 31))
+        if not isinstance(day, str) or _is_number(day.strip()):
+            dates.add(read_number(day, "the day of the month", 1, 31, _FROM_THE_END))
         elif day.strip().lower() == "last":
             last = ["L"]
         else:
             weekdays.add(read_weekday(day))
     if weekdays and (dates or last):
         raise ValidationError("give days of the month or days of the week, not both")
-    return ",".join([*map(str, sorted(dates)), *last]) or "*", listed(weekdays) or "*"
+    return ",".join([*map(str, sorted(dates)), *last]), comma_separated(weekdays)
 
 
 def read_weekday(name: object) -> int:
+    """A day's name, or its start, as cron's number: Sunday is 0."""
     return _read_name(name, "weekday", "day of the week")
 
 
-def read_month(month: object) -> int:
-    if isinstance(month, str) and not _is_short_number(month.strip()):
+def read_months(months: tuple[object, ...]) -> str:
+    """The month field for names, or numbers from 1."""
+    if not months:
+        raise ValidationError("name at least one month, such as 1 or 'january'")
+    return comma_separated(set(map(_read_month, months)))
+
+
+def _read_month(month: object) -> int:
+    if isinstance(month, str) and not _is_number(month.strip()):
         return _read_name(month, "month", "month") + 1
     return read_number(month, "the month", 1, 12)
-
-
-def listed(values: set[int]) -> str:
-    return ",".join(map(str, sorted(values)))
 
 
 def _read_name(text: object, unit: str, what: str) -> int:
     names = NAMES[unit].lower().split()
     start = text.strip().lower() if isinstance(text, str) else ""
     for index, name in enumerate(names):
-        if len(start) >= 3 and name.startswith(start):
+        if len(start) >= 3 and f"{name}s".startswith(start):
             return index
     raise ValidationError(
         f"{quote(text)} is not a {what}: each argument is one name, "
@@ -155,9 +158,5 @@ def _read_name(text: object, unit: str, what: str) -> int:
     )
 
 
-def _is_short_number(text: str) -> bool:
-    return len(text) <= 2 and text.isascii() and text.isdigit()
-
-
-def _spelled(count: int, unit: str) -> str:
-    return f"every {unit}" if count == 1 else f"every {count} {unit}s"
+def _is_number(text: str) -> bool:
+    return len(text) <= 7 and text.isascii() and text.isdigit()

@@ -1,71 +1,171 @@
-"""The builder's stages once an interval or days are chosen. Each offers only what can follow."""
+"""What every stage of the builder has, and the stages that follow once the days are chosen.
+
+A stage is a class whose methods are the steps that can come next.
+"""
 
 from __future__ import annotations
 
-from cronroute.errors import ValidationError
-from cronroute.schedule.builder.arguments import (
-    listed,
-    read_days,
-    read_month,
-    read_number,
-    read_times,
-    read_weekday,
-    read_whole_hour,
-)
-from cronroute.schedule.core import is_valid_cron
+from datetime import date, time, tzinfo
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from datetime import time
-    from typing import Literal, TypeVar
+from cronroute.errors import InvalidCron, ValidationError
+from cronroute.schedule.builder.arguments import read_moment, read_months, read_times
+from cronroute.schedule.builder.expression import StepMissing, write
+from cronroute.schedule.builder.hints import hint_for
+from cronroute.schedule.builder.plan import Plan
+from cronroute.schedule.core import parse_cron
+from cronroute.schedule.zones import resolve_zone
 
-    NextStage = TypeVar("NextStage", bound="Stage")
+NextStage = TypeVar("NextStage", bound="Stage")
 
 
 class Stage:
-    """The fields chosen so far. A step copies them, so any stage can be kept and reused."""
+    """The choices made so far. A step copies them, so any stage can be kept and reused."""
 
-    __slots__ = ("_fields",)
+    __slots__ = ("_plan",)
 
-    def __init__(self, fields: dict[str, str]) -> None:
-        self._fields = fields
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
 
-    def _then(self, stage: type[NextStage], **changes: str) -> NextStage:
-        return stage(self._fields | changes)
+    def __repr__(self) -> str:
+        return f"<unfinished cron(): add one of {self._steps()}>"
+
+    def _then(self, stage: type[NextStage], **changes: Any) -> NextStage:
+        return stage(self._plan._replace(**changes))
+
+    def _choose(self, step: str, **choices: Any) -> Self:
+        """A step that may come in any order, but only once, so no choice is silently dropped."""
+        if any(getattr(self._plan, name) for name in choices):
+            raise ValidationError(
+                f"{step}() would replace what an earlier step chose: give it once"
+            )
+        return self._then(type(self), **choices)
+
+    def _steps(self) -> str:
+        return ", ".join(f"{name}()" for name in dir(self) if not name.startswith("_"))
+
+    if not TYPE_CHECKING:  # a type checker would take any name to be a step
+
+        def __getattr__(self, name):
+            if name.startswith("_"):
+                raise AttributeError(name)
+            raise AttributeError(
+                f"{name}() is not a step here.{hint_for(name)} The steps that can follow are "
+                f"{self._steps()}"
+            )
 
 
 class Builder(Stage):
     """A stage that is a whole schedule, accepted wherever an expression is."""
 
-    __slots__ = ()
+    __slots__ = ("_text",)
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        # Written now, so that the step at fault is the one that raises.
+        try:
+            self._text = write(plan)
+        except StepMissing:
+            self._text = ""
+        if ";" in self._text or "@" in self._text or (plan.days and plan.months):
+            self._check_it_runs()
 
     def build(self) -> str:
-        """The expression in the standard dialect: five fields, or six if it needs seconds."""
-        return " ".join(self._fields.values()).removeprefix("0 ")
+        """The expression as text, to store or to show.
+
+        You don't need it to use the schedule: whatever takes an expression takes a builder.
+
+        Returns:
+            Five cron fields, or six with seconds. Where plain cron can't keep what was asked, a
+            list of expressions, an `@every` or an `@at`.
+
+        Raises:
+            ValidationError: A step is missing, such as `starting()` after `every(2).weeks()`.
+
+        Example:
+            >>> from cronroute import cron
+            >>> cron().every().day().at("8:30", "17:00").build()
+            '30 8 * * *; 0 17 * * *'
+        """
+        try:
+            return self._text or write(self._plan)
+        except StepMissing as missing:
+            raise ValidationError(str(missing)) from None
 
     __str__ = build
 
+    def in_timezone(self, timezone: str | tzinfo) -> Self:
+        """Read the times in this zone.
+
+        Args:
+            timezone: An IANA name like "Europe/Berlin", "local", an offset or a `tzinfo`.
+
+        Raises:
+            ValidationError: The zone is unknown, or one is already chosen.
+        """
+        return self._choose("in_timezone", zone=resolve_zone(timezone))
+
+    def starting(self, first: str | date) -> Self:
+        """Count the interval from this moment. Nothing runs before it.
+
+        Give a fixed moment and not `datetime.now()`, so that every process has the same schedule.
+
+        Args:
+            first: Text like "2027-01-04T09:00", a `datetime` or a `date`. It is a wall time in
+                the schedule's zone, unless it has a zone of its own. It is the first run, unless
+                days of the week or `at()` put that later.
+
+        Raises:
+            ValidationError: It can't be read, or the schedule has a window, dates or months.
+
+        Example:
+            >>> from cronroute import cron
+            >>> cron().every(2).weeks().on().monday().at(9).starting("2027-01-01").build()
+            '@every 2w from 2027-01-04T09:00'
+        """
+        return self._choose("starting", start=read_moment(first))
+
+    def spread(self) -> Self:
+        """Let each task have a minute of its own, so that they don't all start together.
+
+        It writes `H`, which is picked by a stable hash of the task's name, or of `seed=`. With no
+        `at()`, the hour of a daily schedule is picked too, and for an interval of a minute or less
+        it is the second.
+
+        Raises:
+            ValidationError: The minute is already chosen, or plain cron can't keep the interval.
+
+        Example:
+            >>> from cronroute import cron
+            >>> cron().every().day().at(2).spread().build()
+            'H 2 * * *'
+        """
+        return self._then(type(self), spread=True)
+
     def __repr__(self) -> str:
-        return f"<cron {self.build()!r}>"
+        return (
+            f"<cron {self._text!r}>" if self._text else f"<unfinished cron {self._plan.in_words}>"
+        )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Builder) and self._fields == other._fields
+        return isinstance(other, Builder) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
-        return hash(self.build())
+        return hash(self._identity())
 
-    def _in_months(self, stage: type[NextStage], months: tuple[int | str, ...]) -> NextStage:
-        if not months:
-            raise ValidationError("name at least one month, such as 1 or 'january'")
-        if self._fields["month"] != "*":
-            raise ValidationError("the months are already chosen: use every().month() instead")
-        limited = self._then(stage, month=listed(set(map(read_month, months))))
-        if not is_valid_cron(limited):
+    def _identity(self) -> object:
+        return self._text or self._plan
+
+    def _check_it_runs(self) -> None:
+        try:
+            parse_cron(self._text, seed="any")
+        except InvalidCron as fault:
+            if fault.field not in ("day", "month"):  # it is past a limit, which the fault names
+                raise
             raise ValidationError(
-                f"this would never run: none of those months has day {self._fields['day']}. "
+                f"this would never run: none of those months has day {self._plan.days}. "
                 "For the end of a month, use on().last_day()"
-            )
-        return limited
+            ) from None
 
 
 class Timed(Builder):
@@ -74,8 +174,15 @@ class Timed(Builder):
     __slots__ = ()
 
     def in_months(self, *months: int | str) -> Builder:
-        """Only in these months, by name or from 1 to 12."""
-        return self._in_months(Builder, months)
+        """Run only in these months.
+
+        Args:
+            *months: Names like "december" or "dec", or numbers from 1 to 12.
+
+        Raises:
+            ValidationError: A month is unknown, or none of them has the chosen date.
+        """
+        return self._then(Builder, months=read_months(months))
 
 
 class Dated(Builder):
@@ -84,8 +191,16 @@ class Dated(Builder):
     __slots__ = ()
 
     def at(self, when: int | str | time, /, *more: int | str | time) -> Builder:
-        """At `(9)`, `(14, 30)`, `(14, 30, 15)` or `("2:30 pm")`; twice at `("9:00", "17:00")`."""
-        return self._then(Builder, **read_times(when, more))
+        """Run at these times of day, and not at midnight.
+
+        Args:
+            when: An hour, a `datetime.time`, or text like "09:30", "2:30 pm" or "noon".
+            *more: After an hour, its minute and second: `at(14, 30)`. Otherwise, more times.
+
+        Raises:
+            ValidationError: A time can't be read.
+        """
+        return self._then(Builder, times=read_times(when, more))
 
 
 class Days(Dated):
@@ -94,169 +209,29 @@ class Days(Dated):
     __slots__ = ()
 
     def in_months(self, *months: int | str) -> Dated:
-        """Only in these months, by name or from 1 to 12."""
-        return self._in_months(Dated, months)
+        """Run only in these months.
+
+        Args:
+            *months: Names like "december" or "dec", or numbers from 1 to 12.
+
+        Raises:
+            ValidationError: A month is unknown, or none of them has the chosen date.
+        """
+        return self._then(Dated, months=read_months(months))
 
     def at(self, when: int | str | time, /, *more: int | str | time) -> Timed:
-        return super().at(when, *more)._then(Timed)
+        """Run at these times of day, and not at midnight.
 
+        Args:
+            when: An hour, a `datetime.time`, or text like "09:30", "2:30 pm" or "noon".
+            *more: After an hour, its minute and second: `at(14, 30)`. Otherwise, more times.
 
-class DayNames(Stage):
-    """A day of the week comes next."""
+        Raises:
+            ValidationError: A time can't be read.
 
-    __slots__ = ()
-
-    def monday(self) -> NamedDays:
-        return self._and_on(1)
-
-    def tuesday(self) -> NamedDays:
-        return self._and_on(2)
-
-    def wednesday(self) -> NamedDays:
-        return self._and_on(3)
-
-    def thursday(self) -> NamedDays:
-        return self._and_on(4)
-
-    def friday(self) -> NamedDays:
-        return self._and_on(5)
-
-    def saturday(self) -> NamedDays:
-        return self._and_on(6)
-
-    def sunday(self) -> NamedDays:
-        return self._and_on(0)
-
-    def _and_on(self, weekday: int) -> NamedDays:
-        chosen = {*self._fields["weekday"].split(","), str(weekday)} - {"*"}
-        return self._then(NamedDays, weekday=",".join(sorted(chosen)))
-
-
-class NamedDays(Days, DayNames):
-    """Some days of the week are chosen, and more may follow."""
-
-    __slots__ = ()
-
-
-class MonthDays(Stage):
-    """A day of the month comes next."""
-
-    __slots__ = ()
-
-    def day(self, *days: int | Literal["last"]) -> Days:
-        """On these dates. A month that lacks one is skipped."""
-        day, weekday = read_days(days)
-        if weekday != "*":
-            raise ValidationError("day() takes dates: for a day of the week, use on().monday()")
-        return self._then(Days, day=day)
-
-    def last_day(self) -> Days:
-        return self._then(Days, day="L")
-
-    def last_weekday(self) -> Days:
-        """On the month's last day from Monday to Friday."""
-        return self._then(Days, day="LW")
-
-    def nth(self, n: int, weekday: str) -> Days:
-        """`nth(2, "tuesday")` is each month's second Tuesday."""
-        return self._one_weekday(weekday, f"#{read_number(n, 'n', 1, 5)}")
-
-    def last(self, weekday: str) -> Days:
-        """`last("friday")` is each month's last Friday."""
-        return self._one_weekday(weekday, "L")
-
-    def _one_weekday(self, name: str, suffix: str) -> Days:
-        return self._then(Days, day="*", weekday=f"{read_weekday(name)}{suffix}")
-
-
-class On(DayNames, MonthDays):
-    """Days of any kind come next."""
-
-    __slots__ = ()
-
-    def weekdays(self) -> Days:
-        return self._then(Days, weekday="1-5")
-
-    def weekends(self) -> Days:
-        return self._then(Days, weekday="0,6")
-
-    def days(self, *days: int | str) -> Days:
-        """On days of the week, `days("mon", "fri")`, or of the month, `days(1, 15, "last")`."""
-        day, weekday = read_days(days)
-        return self._then(Days, day=day, weekday=weekday)
-
-
-class Weekly(Days):
-    """Once a week: on Sunday, unless `on()` follows."""
-
-    __slots__ = ()
-
-    def on(self) -> DayNames:
-        return self._then(DayNames, weekday="*")
-
-
-class Monthly(Days):
-    """Once in each of the months: on the 1st, unless `on()` follows."""
-
-    __slots__ = ()
-
-    def on(self) -> MonthDays:
-        return self._then(MonthDays)
-
-
-class Windowed(Timed):
-    """The times of day are chosen."""
-
-    __slots__ = ()
-
-    def on_weekdays(self) -> Timed:
-        return self._only_on("*", "1-5")
-
-    def on_weekends(self) -> Timed:
-        return self._only_on("*", "0,6")
-
-    def on_days(self, *days: int | str) -> Timed:
-        """Only on days of the week, `("mon", "fri")`, or of the month, `(1, 15, "last")`."""
-        return self._only_on(*read_days(days))
-
-    def _only_on(self, day: str, weekday: str) -> Timed:
-        if "," in self._fields["hour"]:
-            raise ValidationError(
-                "this window crosses midnight, so its two parts fall on different days: "
-                "use a schedule for each part"
-            )
-        if self._fields["weekday"] != "*":
-            raise ValidationError("this interval is a week: use every().week().on() instead")
-        return self._then(Timed, day=day, weekday=weekday)
-
-
-class Repeating(Windowed):
-    """An interval of seconds, minutes or hours is chosen."""
-
-    __slots__ = ()
-
-    def between(self, start: int | str | time, end: int | str | time) -> Windowed:
-        """From the hour `start` up to, but not including, the hour `end`."""
-        first, stop = read_whole_hour(start), read_whole_hour(end)
-        if first == stop != 0:
-            raise ValidationError("the window is empty: its end must differ from its start")
-        step = {"*": 1, "0": 24}.get(self._fields["hour"]) or int(self._fields["hour"][2:])
-        hours = range(first, stop if stop > first else stop + 24, step)
-        parts = [hour for hour in hours if hour < 24], [hour - 24 for hour in hours if hour >= 24]
-        return self._then(Windowed, hour=",".join(_span(part, step) for part in parts if part))
-
-
-class Hourly(Repeating):
-    """An interval of hours is chosen."""
-
-    __slots__ = ()
-
-    def at_minute(self, minute: int) -> Repeating:
-        """This many minutes past the hour."""
-        return self._then(Repeating, minute=str(read_number(minute, "the minute", 0, 59)))
-
-
-def _span(hours: list[int], step: int) -> str:
-    if len(hours) == 1:
-        return str(hours[0])
-    return f"{hours[0]}-{hours[-1]}" + (f"/{step}" if step > 1 else "")
+        Example:
+            >>> from cronroute import cron
+            >>> cron().every().weekday().at("9:30 am", "5:30 pm").build()
+            '30 9,17 * * 1-5'
+        """
+        return self._then(Timed, times=read_times(when, more))

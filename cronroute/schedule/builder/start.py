@@ -1,58 +1,76 @@
-"""`cron()`: an expression written in steps."""
+"""`cron()`, and the stages that choose an interval."""
 
 from __future__ import annotations
 
-from cronroute.schedule.builder.arguments import read_interval, read_number
-from cronroute.schedule.builder.stages import (
-    DayNames,
-    Days,
-    Hourly,
-    Monthly,
-    On,
-    Repeating,
-    Stage,
-    Weekly,
-)
+from datetime import date, time, tzinfo
+from typing import Literal, Never, overload
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Literal, overload
+from cronroute.schedule.builder.arguments import read_moment, read_number, read_times
+from cronroute.schedule.builder.days import DayNames, Monthly, On, Weekly, refuse_arguments_to_on
+from cronroute.schedule.builder.plan import Plan
+from cronroute.schedule.builder.repeating import EveryDay, Repeating
+from cronroute.schedule.builder.stages import Dated, Days, Stage
+from cronroute.schedule.zones import resolve_zone
 
-_MIDNIGHT = {"second": "0", "minute": "0", "hour": "0", "day": "*", "month": "*", "weekday": "*"}
+_NOTHING_CHOSEN = Plan()
 
 
-def cron() -> Start:
-    """Begin an expression: `cron().every(5).minutes()`, `cron().on().monday().at("09:30")`."""
-    return Start(_MIDNIGHT)
+def cron(*, timezone: str | tzinfo | None = None) -> Start:
+    """Write a schedule in steps, with no cron syntax.
+
+    Begin with `every()`, `on()`, `at()` or `once()`. Each step returns a new builder that offers
+    only the steps that can follow. Whatever takes an expression takes the result.
+
+    Args:
+        timezone: The zone of its times. The step `in_timezone()` does the same.
+
+    Raises:
+        ValidationError: The zone is unknown. A later step raises it for a value that it can't use.
+
+    Example:
+        >>> from cronroute import cron
+        >>> cron().every(5).minutes().build()
+        '*/5 * * * *'
+        >>> cron().on().monday().at("09:30").build()
+        '30 9 * * 1'
+        >>> cron().every(90).minutes().build()
+        '@every 90m'
+    """
+    return Start(_NOTHING_CHOSEN if timezone is None else Plan(zone=resolve_zone(timezone)))
 
 
 class Interval(Stage):
     """The unit of `every(n)` comes next."""
 
-    __slots__ = ("_count",)
-
-    def __init__(self, count: int) -> None:
-        super().__init__(_MIDNIGHT)
-        self._count = count
+    __slots__ = ()
 
     def seconds(self) -> Repeating:
-        return Repeating(_every(self._count, "second"))
+        """Run every so many seconds."""
+        return self._then(Repeating, unit="second")
 
     def minutes(self) -> Repeating:
-        return Repeating(_every(self._count, "minute"))
+        """Run every so many minutes."""
+        return self._then(Repeating, unit="minute")
 
-    def hours(self) -> Hourly:
-        return Hourly(_every(self._count, "hour"))
+    def hours(self) -> Repeating:
+        """Run every so many hours."""
+        return self._then(Repeating, unit="hour")
 
     def days(self) -> Days:
-        return Days(_every(self._count, "day"))
+        """Run every so many days. Any count but 1 and 7 needs `starting()`."""
+        return self._then(Days, unit="day")
 
     def weeks(self) -> Weekly:
-        return Weekly(_every(self._count, "week"))
+        """Run every so many weeks. Any count but 1 needs `starting()`."""
+        return self._then(Weekly, unit="week")
 
     def months(self) -> Monthly:
-        """Counted from January."""
-        return Monthly(_every(self._count, "month"))
+        """Run every so many months, counted from January.
+
+        Raises:
+            ValidationError: The count doesn't divide a year.
+        """
+        return self._then(Monthly, unit="month")
 
 
 class Each(DayNames):
@@ -61,30 +79,50 @@ class Each(DayNames):
     __slots__ = ()
 
     def second(self) -> Repeating:
-        return Interval(1).seconds()
+        """Run every second."""
+        return self._then(Repeating, unit="second")
 
     def minute(self) -> Repeating:
-        return Interval(1).minutes()
+        """Run at the start of every minute."""
+        return self._then(Repeating, unit="minute")
 
-    def hour(self) -> Hourly:
-        return Interval(1).hours()
+    def hour(self) -> Repeating:
+        """Run every hour: on the hour, unless `at_minute()` follows."""
+        return self._then(Repeating, unit="hour")
 
     def day(self) -> Days:
-        return Interval(1).days()
+        """Run every day: at midnight, unless `at()` follows."""
+        return self._then(Days)
 
     def weekday(self) -> Days:
-        """Monday to Friday."""
+        """Run Monday to Friday."""
         return self._then(On).weekdays()
 
     def weekend(self) -> Days:
-        """Saturday and Sunday."""
+        """Run on Saturdays and Sundays."""
         return self._then(On).weekends()
 
     def week(self) -> Weekly:
-        return Interval(1).weeks()
+        """Run every week: on Sunday, unless `on()` follows."""
+        return self._then(Weekly, unit="week")
 
     def month(self) -> Monthly:
-        return Interval(1).months()
+        """Run every month: on the 1st, unless `on()` follows."""
+        return self._then(Monthly, unit="month")
+
+    def quarter(self) -> Monthly:
+        """Run on the 1st of January, April, July and October, unless `on()` follows.
+
+        A day counted from the end, like `on().last_day()`, is in the quarter's last month.
+        """
+        return self._then(Monthly, amount=3, unit="month", closing_months="3,6,9,12")
+
+    def year(self) -> Monthly:
+        """Run on January 1, unless `on()` or `in_months()` follows.
+
+        A day counted from the end, like `on().last_day()`, is in December.
+        """
+        return self._then(Monthly, amount=12, unit="month", closing_months="12")
 
 
 class One(Interval, Each):
@@ -98,38 +136,58 @@ class Start(Stage):
 
     __slots__ = ()
 
-    if TYPE_CHECKING:
-
-        @overload
-        def every(self) -> Each: ...
-        @overload
-        def every(self, count: Literal[1]) -> One: ...
-        @overload
-        def every(self, count: int) -> Interval: ...
-
+    @overload
+    def every(self) -> Each: ...
+    @overload
+    def every(self, count: Literal[1]) -> One: ...
+    @overload
+    def every(self, count: int) -> Interval: ...
     def every(self, count: int | None = None) -> Each | Interval:
-        """Repeat: `every().hour()`, `every().monday()`, `every(5).minutes()`."""
+        """Repeat. The unit is the next step: `every().hour()`, `every(90).minutes()`.
+
+        Args:
+            count: How many units lie between runs, up to a million. Without it, a day can be the
+                next step too: `every().monday()`.
+
+        Raises:
+            ValidationError: The count is not a whole number in that range.
+        """
         if count is None:
-            return self._then(Each)
-        count = read_number(count, "the interval", 1, 1_000_000)
-        return One(count) if count == 1 else Interval(count)
+            return Each(self._plan)
+        hint = ". The unit or the day is the next step: every(90).minutes(), every().monday()"
+        count = read_number(count, "the interval", 1, 1_000_000, hint)
+        return One(self._plan) if count == 1 else self._then(Interval, amount=count)
 
-    def on(self) -> On:
-        """Choose days: `on().monday()`, `on().day(15)`, `on().last("friday")`."""
-        return self._then(On)
+    def on(self, *no_arguments: Never) -> On:
+        """Choose days in the next step: `on().monday()`, `on().day(15)`, `on().last("friday")`."""
+        refuse_arguments_to_on(no_arguments)
+        return On(self._plan)
 
+    def at(self, when: int | str | time, /, *more: int | str | time) -> EveryDay:
+        """Run at these times of each day: `at(9)`, `at(14, 30)`, `at("8:30", "17:00")`.
 
-def _every(count: int, unit: str) -> dict[str, str]:
-    count, unit = read_interval(count, unit)
-    step = "*" if count == 1 else f"*/{count}"
-    return (
-        _MIDNIGHT
-        | {
-            "second": {"second": step, "minute": "*", "hour": "*"},
-            "minute": {"minute": step, "hour": "*"},
-            "hour": {"hour": step},
-            "day": {},
-            "week": {"weekday": "0"},
-            "month": {"day": "1", "month": "1" if count == 12 else step},
-        }[unit]
-    )
+        Args:
+            when: An hour, a `datetime.time`, or text like "09:30", "2:30 pm" or "noon".
+            *more: After an hour, its minute and second. Otherwise, more times.
+
+        Raises:
+            ValidationError: A time can't be read.
+        """
+        return self._then(EveryDay, times=read_times(when, more))
+
+    def once(self, when: str | date) -> Dated:
+        """Run one time only.
+
+        Args:
+            when: Text like "2027-06-01T09:00", a `datetime`, or a date that `at()` may follow. It
+                is a wall time in the schedule's zone, unless it has a zone of its own.
+
+        Raises:
+            ValidationError: It can't be read.
+
+        Example:
+            >>> from cronroute import cron
+            >>> cron().once("2027-06-01").at("9 am").build()
+            '@at 2027-06-01T09:00'
+        """
+        return self._then(Dated, amount=0, start=read_moment(when))
