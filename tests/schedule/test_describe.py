@@ -72,6 +72,38 @@ def test_wording(expression, description):
     assert describe_cron(expression) == description
 
 
+@pytest.mark.parametrize(
+    ("expression", "description"),
+    [
+        ("@every 90m", "Every 90 minutes"),
+        ("@every 120m", "Every 2 hours"),
+        ("@every 24h", "Every 24 hours"),
+        ("@every 61s", "Every 61 seconds"),
+        ("@every 5h from 2027-01-04T09:00", "Every 5 hours, starting on January 4, 2027 at 09:00"),
+        ("@every 1d from 2027-01-04", "Every day, starting on January 4, 2027 at 00:00"),
+        (
+            "TZ=Asia/Tokyo @every 2w from 2027-01-03T09:00",
+            "Every 2 weeks, starting on Sunday, January 3, 2027 at 09:00 (Asia/Tokyo)",
+        ),
+        ("@at 2027-06-01T09:00:05", "Once, on June 1, 2027 at 09:00:05"),
+        ("0 17 * * *; 30 8 * * *", "At 08:30 and 17:00"),
+        ("30 8 * * 1-5; 0 17 * * MON-FRI", "At 08:30 and 17:00, Monday through Friday"),
+        ("0 9 * * 1-5; 0 11 * * 6", "At 09:00, Monday through Friday; and at 11:00 on Saturdays"),
+        ("30 9 * * *; */30 10-15 * * *; 0 16 * * *", "Every 30 minutes between 09:30 and 16:00"),
+        ("30 22 * * *; */30 23,0-5 * * *", "Every 30 minutes between 22:30 and 05:30"),
+        ("*/20 9-17 * * *; 0 3 * * *", "Every 20 minutes between 09:00 and 17:40; and at 03:00"),
+        ("@every 7m; 0 3 * * *", "Every 7 minutes; and at 03:00"),
+    ],
+)
+def test_intervals_one_offs_and_lists(expression, description):
+    assert describe_cron(expression) == description
+
+
+def test_a_hashed_value_is_described_as_picked():
+    schedule = parse_cron("H H * * *", seed="reports")
+    assert schedule.describe() == f"At {schedule.next():%H:%M}"
+
+
 def test_twelve_hours():
     text = describe_cron("30 0,9,12,21 * * *", use_24_hour=False)
     assert text == "At 12:30 AM, 09:30 AM, 12:30 PM and 09:30 PM"
@@ -150,6 +182,27 @@ def test_english_reads_back_as_the_same_schedule(use_24_hour):
         assert meaning["years"] == (schedule.years and set(schedule.years)), text
 
 
+def test_a_list_reads_back_as_the_same_runs():
+    rng = random.Random(2)
+    minutes = ["0", "30", "*/30", "*/15", "15,45", "7"]
+    hours = ["9", "10-15", "16", "22-23", "0-5", "*/3", "1-22/3", "*"]
+    monday = datetime(2027, 1, 4, tzinfo=UTC)
+    for _ in range(400):
+        parts = [
+            f"{rng.choice(minutes)} {rng.choice(hours)} * * {rng.choice(['*', '*', '1-5'])}"
+            for _ in range(rng.randint(2, 4))
+        ]
+        schedule = parse_cron(parts)
+        said = {
+            monday + timedelta(day, time)
+            for clause in map(read, schedule.describe().split("; and "))
+            for day in range(7)
+            if (day + 1) % 7 in (clause["weekdays"] or range(7))
+            for time in clause["times"]
+        }
+        assert said == set(schedule.between(monday, monday + timedelta(7))), parts
+
+
 def test_every_step_and_range_of_one_field_reads_back():
     minutes = [f"{start}/{step}" for start in (0, 1, 5, 30) for step in range(1, 60)]
     hours = [f"{a}-{b}/{step}" for a in (0, 1, 9) for b in (11, 17, 23) for step in range(1, 13)]
@@ -190,6 +243,13 @@ NEAR_MISSES = [
     ),
     *(f"0 9 25 * {both}5L" for both in ("", "+")),
     *(f"0 0 9 * {month} * {year}" for month in ("1", "1-3", "1,3") for year in ("*", "2030")),
+    *(f"@every {count}{unit}" for count in (7, 21, 22, 101) for unit in "smh"),
+    *(
+        f"{form} 2027-{moment}"
+        for form in ("@at", *(f"@every {count}{unit} from" for count in "125" for unit in "hdw"))
+        for moment in ("01-02T09:00", "02-01T09:00", "02-01T21:00")
+    ),
+    *(f"30 8 * * *; {other}" for other in ("0 17 * * *", "0 17 * * 1", "@every 7m", "* 9 * * *")),
 ]
 
 
@@ -210,7 +270,7 @@ def test_each_locale_gives_the_same_numbers_as_english(locale):
     def numbers(text):
         return set(re.findall(r"\d+(?::\d\d)*", text))
 
-    for schedule in random_schedules()[:200]:
+    for schedule in [*map(parse_cron, NEAR_MISSES), *random_schedules()[:200]]:
         english, other = numbers(schedule.describe()), numbers(schedule.describe(locale=locale))
         # Some languages number their months and ordinals.
         allowed = english | set(map(str, range(1, 13)))
@@ -243,6 +303,12 @@ def test_each_locale_gives_the_same_numbers_as_english(locale):
         ("ja", "3,33 * * * *", "毎時3分と33分"),
         ("zh", "0 9 * * 1-5", "每周一至周五09:00"),
         ("zh_TW", "0 9 L * *", "每月最後一天09:00"),
+        ("de", "@at 2027-06-01T09:00", "Einmalig am 1. Juni 2027 um 09:00"),
+        ("es", "@at 2027-06-01T01:00", "Una sola vez, el 1 de junio de 2027 a la 01:00"),
+        ("fr", "@at 2027-06-01T09:00", "Une seule fois, le 1er juin 2027 à 09:00"),
+        ("ru", "@every 21m", "Каждую 21 минуту"),
+        ("ja", "@every 2w from 2027-01-04T09:00", "2027年1月4日（月曜日） 09:00から2週間ごと"),
+        ("zh", "30 8 * * *; 0 17 * * *", "每天08:30和17:00"),
         ("hu", "0 9 * * *", "Minden nap 09:00-kor"),
         ("nb", "0 9 * * 1#2", "Andre mandag i måneden kl. 09:00"),
         ("sk", "0 9 1W * *", "Prvý pracovný deň v mesiaci o 09:00"),

@@ -11,11 +11,24 @@ from typing import TYPE_CHECKING
 
 from cronroute.schedule.describe.days import Days
 from cronroute.schedule.describe.phrases import Phrases, phrases_for
-from cronroute.schedule.describe.times import Times, describe_times
+from cronroute.schedule.describe.times import (
+    Clock,
+    Times,
+    describe_pace,
+    describe_times,
+    merge_times,
+)
+from cronroute.schedule.forms.cron import Cron
+from cronroute.schedule.forms.interval import Interval
+from cronroute.schedule.forms.one_off import OneOff
 from cronroute.schedule.zones import zone_name
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from datetime import datetime
+
     from cronroute.schedule.core import Schedule
+    from cronroute.schedule.forms.form import Form
 
 _MOST_CACHED = 10_000
 
@@ -38,10 +51,49 @@ def describe(schedule: Schedule, locale: str = "en", use_24_hour: bool = True) -
 
 
 def _sentence(schedule: Schedule, say: Phrases, use_24_hour: bool) -> str:
-    days = Days(schedule, say)
-    text = _times_on_days(describe_times(schedule, say, use_24_hour, not days.text), days, say)
+    text = say("also").join(_clauses(schedule.parts, say, use_24_hour))
     zone = zone_name(schedule.timezone) if schedule.timezone else "UTC"
     return text[0].upper() + text[1:] + ("" if zone == "UTC" else f" ({zone})")
+
+
+def _clauses(parts: Sequence[Schedule], say: Phrases, use_24_hour: bool) -> list[str]:
+    """A clause for each part. Cron parts with the same days share one, if their times allow."""
+    clauses = []
+    by_days: dict[str, tuple[Days, list[Schedule]]] = {}
+    for part in parts:
+        if isinstance(part._form, Cron):
+            days = Days(part, say)
+            by_days.setdefault(days.text, (days, []))[1].append(part)
+        else:
+            clauses.append(_interval_or_one_off(part._form, say, use_24_hour))
+    for days, crons in by_days.values():
+        merged = merge_times(crons, say, use_24_hour, not days.text) if len(crons) > 1 else None
+        if merged:
+            clauses.append(_times_on_days(merged, days, say))
+            continue
+        for cron in crons:
+            times = describe_times(cron, say, use_24_hour, not days.text)
+            clauses.append(_times_on_days(times, days, say))
+    return clauses
+
+
+def _interval_or_one_off(form: Form, say: Phrases, use_24_hour: bool) -> str:
+    def at(moment: datetime) -> str:
+        clock = Clock(say, use_24_hour, with_seconds=moment.second > 0)
+        return clock.at([moment.hour * 3600 + moment.minute * 60 + moment.second])
+
+    if isinstance(form, OneOff):
+        return say("once", say.full_date(form.time), at(form.time))
+    assert isinstance(form, Interval)
+    # 24 hours is not "a day": only days and weeks keep the wall time when the clocks change.
+    in_days = form.unit in ("day", "week")
+    pace = say.counted(form.unit, form.length) if in_days else describe_pace(form.period, say)
+    if form.start is None:
+        return pace
+    date = say.full_date(form.start)
+    if form.unit == "week":
+        date = say("date_with_weekday", date, say.names["weekday"][form.start.isoweekday() % 7])
+    return say("starting", pace, date, at(form.start))
 
 
 def _times_on_days(times: Times, days: Days, say: Phrases) -> str:
