@@ -1,3 +1,4 @@
+import doctest
 import pickle
 import re
 import subprocess
@@ -8,12 +9,13 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
+import pytz
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cronroute.errors import InvalidCron, ValidationError
 from cronroute.schedule import describe_cron, is_valid_cron, match_cron, next_run, parse_cron
-from cronroute.schedule.builder import cron, hints
+from cronroute.schedule.builder import cron, days, hints, repeating, stages, start
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -67,6 +69,9 @@ daily, hourly = cron().every().day(), cron().every().hour()
         (cron().every().hour().between(18, 24).on_weekends(), "0 18-23 * * 0,6"),
         (cron().every().hour().between(0, "24:00"), "0 0-23 * * *"),
         (cron().every(3).hours().between(22, 6), "0 22,1-4/3 * * *"),
+        (cron().on().day("1st", "15th"), "0 0 1,15 * *"),
+        (cron().every(15).minutes().at_minute(":05"), "5-59/15 * * * *"),
+        (cron().once("2027-06-01 9:30 pm"), "@at 2027-06-01T21:30"),
         (cron().every().minute().on_days(1, "last").in_months(1), "* * 1,L 1 *"),
     ],
 )
@@ -128,6 +133,14 @@ def test_times_as_people_type_them(typed, expression):
         (lambda: cron().every().quarter().on().day(1, "last"), "different months"),
         (lambda: cron().every().year().in_months(1, 7), "already chosen"),
         (lambda: daily.in_timezone("Berlin"), "Europe/Berlin"),
+        (lambda: cron().every(600).weeks().starting("2027-01-04"), "3,660 days"),
+        (lambda: hourly.on_days("weekdays"), r"on_weekdays\(\)"),
+        (lambda: cron().on().last("day"), r"last_day\(\)"),
+        (lambda: daily.at("09:00", "Europe/Berlin"), r"in_timezone\(\)"),
+        (lambda: daily.at(":30"), r"at_minute\(30\)"),
+        (lambda: daily.at("9:00::30"), "write it like"),
+        (lambda: cron().once("2027-02-30 9:00"), "can't read the date"),
+        (lambda: cron().once(SECOND_HALF_PAST_TWO.astimezone(pytz.timezone("CET"))), "twice"),
         (lambda: cron().every(0), "from 1 to"),
         (lambda: cron().every(True), "whole number.*not True"),
         (lambda: cron().every(1.5), "whole number.*not 1.5"),
@@ -289,7 +302,8 @@ def test_any_chain_is_refused_or_fires(data):
         (cron(), "daily", "every().day()"),
         (cron(), "quarterly", "every().quarter()"),
         (cron().every(), "other", "every(2).weeks().starting("),
-        (cron().every(), "weekdays", "every().weekday()"),
+        (cron().every(), "weekdays", "Write weekday()"),
+        (cron().every(2), "hour", "Write hours()"),
         (cron().every(), "weeknight", "between(22, 6).on_weekdays()"),
         (cron().every(2), "mondays", "every(2).weeks().on().monday()"),
         (cron().on(), "first_business_day", "first_weekday()"),
@@ -317,6 +331,12 @@ def test_every_suggested_call_works():
 def test_an_unfinished_chain_says_so_where_it_is_used():
     with pytest.raises(InvalidCron, match=r"unfinished cron\(\): add one of days\(\), hours"):
         parse_cron(cron().every(5))
+
+
+@pytest.mark.parametrize("module", [start, stages, days, repeating])
+def test_the_docstrings_examples_run(module):
+    failed, tried = doctest.testmod(module)
+    assert tried and not failed
 
 
 def test_the_manuals_tables_are_right():

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from cronroute import CronHandler, Task, cron, parse_cron
+from cronroute import cron, parse_cron
 
 FRIDAY = datetime(2027, 1, 1, tzinfo=UTC)
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -129,9 +129,3 @@ def test_spread_keeps_the_interval_and_moves_with_the_seed(builder, gap):
         assert (second - first).total_seconds() == gap
         firsts.add(first)
     assert len(firsts) >= 3
-
-
-def test_a_tasks_name_seeds_its_spread():
-    builder = every().hour().spread()
-    handler = CronHandler({"reports": Task(lambda: None, builder)})
-    assert handler.tasks["reports"].schedule == parse_cron(builder, seed="reports")

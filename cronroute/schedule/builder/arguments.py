@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from datetime import date, datetime, time
+import re
+from datetime import date, datetime, time, timedelta
 
 from cronroute.errors import ValidationError
 from cronroute.schedule.builder.plan import DAY, HOUR
@@ -10,13 +11,19 @@ from cronroute.schedule.builder.time_fields import comma_separated
 from cronroute.schedule.parse.fields import NAMES
 from cronroute.schedule.text import quote
 
+_NUMBER = re.compile(r":?([0-9]{1,7})(?:st|nd|rd|th)?")  # "15", "15th" or ":15"
+_OTHER_STEPS = {
+    "weekday": ". For Monday to Friday, use on_weekdays(), first_weekday() or last_weekday()",
+    "weekend": ". For Saturday and Sunday, use on_weekends()",
+    **dict.fromkeys(["day", "first"], ". For a month's ends, use day(1) or last_day()"),
+}
 _FROM_THE_END = ". To count from the month's end, use last_day() or days_before_end(3)"
 
 
 def read_number(value: object, what: str, low: int, high: int, hint: str = "") -> int:
     """A whole number from `low` to `high`, which may be typed as text."""
-    if isinstance(value, str) and _is_number(value.strip()):
-        value = int(value)
+    if isinstance(value, str) and (number := _NUMBER.fullmatch(value.strip())):
+        value = int(number[1])
     if isinstance(value, list | tuple | set | range):
         raise ValidationError(f"give each value as an argument of its own, not {quote(value)}")
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
@@ -67,12 +74,13 @@ def _read_time(value: object) -> int:
     if (
         len(rest) > 2
         or len(hour) > 2
-        or not _is_number(hour)
+        or not (hour.isascii() and hour.isdigit())
         or any(len(part) != 2 for part in rest)
     ):
         raise ValidationError(
             f"can't read the time {quote(value)}: write it like '09:30', '9:30 pm' or '09:30:15', "
-            "with each time as an argument of its own"
+            "with each time as an argument of its own. A zone goes in in_timezone(), and a minute "
+            "of each hour in every().hour().at_minute(30)"
         )
     minute, second, *_ = [*rest, "00", "00"]
     if half:
@@ -98,8 +106,7 @@ def read_window(start: object, end: object, inclusive: bool) -> range:
 def read_moment(value: object) -> datetime:
     """A date and time, to the second, from ISO text, a `datetime` or a `date`."""
     try:
-        text = value.strip() if isinstance(value, str) else ""
-        moment = value if isinstance(value, date) else datetime.fromisoformat(text)
+        moment = value if isinstance(value, date) else _moment_from_text(value)
     except ValueError:
         raise ValidationError(
             f"can't read the date {quote(value)}: write it like '2027-01-04T09:00' or "
@@ -109,6 +116,15 @@ def read_moment(value: object) -> datetime:
     if not isinstance(moment, datetime):
         return datetime.combine(moment, time())
     return moment.replace(microsecond=0)
+
+
+def _moment_from_text(value: object) -> datetime:
+    text = value.strip() if isinstance(value, str) else ""
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:  # not ISO, but it may be "2027-06-01 9:30 pm"
+        midnight = datetime.combine(date.fromisoformat(text[:10]), time())
+        return midnight + timedelta(seconds=_read_time(text[11:]))
 
 
 def read_days(days: tuple[object, ...]) -> tuple[str, str]:
@@ -154,9 +170,9 @@ def _read_name(text: object, unit: str, what: str) -> int:
             return index
     raise ValidationError(
         f"{quote(text)} is not a {what}: each argument is one name, "
-        f"like {names[1]!r} or {names[1][:3]!r}"
+        f"like {names[1]!r} or {names[1][:3]!r}{_OTHER_STEPS.get(start.removesuffix('s'), '')}"
     )
 
 
 def _is_number(text: str) -> bool:
-    return len(text) <= 7 and text.isascii() and text.isdigit()
+    return _NUMBER.fullmatch(text) is not None

@@ -7,7 +7,7 @@ from datetime import datetime, time, timedelta
 from cronroute.errors import ValidationError
 from cronroute.schedule.builder.plan import CRON_INTERVALS, DAY, Plan
 from cronroute.schedule.builder.time_fields import comma_separated, time_fields
-from cronroute.schedule.zones import zone_name
+from cronroute.schedule.zones import resolve_zone, zone_name
 
 
 class StepMissing(Exception):
@@ -16,14 +16,15 @@ class StepMissing(Exception):
 
 def write(plan: Plan) -> str:
     """The plan's expression. Raises StepMissing, or ValidationError if none can keep it."""
-    zone = plan.zone or (plan.start.tzinfo if plan.start else None)
+    if plan.start and plan.start.tzinfo and not plan.zone:
+        plan = plan._replace(zone=resolve_zone(plan.start.tzinfo))
     if plan.start:
         parts = _from_start(plan, plan.start)
     elif plan.length in CRON_INTERVALS or plan.window:
         parts = _cron(plan)
     else:
         parts = [_from_epoch(plan)]
-    return (f"CRON_TZ={zone_name(zone)} " if zone else "") + "; ".join(parts)
+    return (f"CRON_TZ={zone_name(plan.zone)} " if plan.zone else "") + "; ".join(parts)
 
 
 def _cron(plan: Plan) -> list[str]:
@@ -140,7 +141,7 @@ def _wall_time(start: datetime, plan: Plan) -> datetime:
     """The start as the clock shows it in the schedule's zone."""
     if start.tzinfo is None:
         return start
-    local = start.astimezone(plan.zone) if plan.zone else start
+    local = start.astimezone(plan.zone)
     if local.utcoffset() != local.replace(fold=0).utcoffset():
         raise ValidationError(
             f"{local:%Y-%m-%d %H:%M} comes twice in that zone, and a schedule means the first: "

@@ -8,12 +8,12 @@ from __future__ import annotations
 from datetime import date, time, tzinfo
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from cronroute.errors import InvalidCron, ValidationError
+from cronroute.errors import ValidationError
 from cronroute.schedule.builder.arguments import read_moment, read_months, read_times
 from cronroute.schedule.builder.expression import StepMissing, write
 from cronroute.schedule.builder.hints import hint_for
 from cronroute.schedule.builder.plan import Plan
-from cronroute.schedule.core import parse_cron
+from cronroute.schedule.core import is_valid_cron, parse_cron
 from cronroute.schedule.zones import resolve_zone
 
 NextStage = TypeVar("NextStage", bound="Stage")
@@ -49,9 +49,9 @@ class Stage:
         def __getattr__(self, name):
             if name.startswith("_"):
                 raise AttributeError(name)
+            hint = hint_for(name, dir(self))
             raise AttributeError(
-                f"{name}() is not a step here.{hint_for(name)} The steps that can follow are "
-                f"{self._steps()}"
+                f"{name}() is not a step here.{hint} The steps that can follow are {self._steps()}"
             )
 
 
@@ -67,8 +67,13 @@ class Builder(Stage):
             self._text = write(plan)
         except StepMissing:
             self._text = ""
-        if ";" in self._text or "@" in self._text or (plan.days and plan.months):
-            self._check_it_runs()
+        if plan.days and plan.months and not is_valid_cron(f"0 0 {plan.days} {plan.months} *"):
+            raise ValidationError(
+                f"this would never run: none of those months has day {plan.days}. "
+                "For the end of a month, use on().last_day()"
+            )
+        if ";" in self._text or "@" in self._text:  # these have limits, which the parser names
+            parse_cron(self._text, seed="any")
 
     def build(self) -> str:
         """The expression as text, to store or to show.
@@ -155,17 +160,6 @@ class Builder(Stage):
 
     def _identity(self) -> object:
         return self._text or self._plan
-
-    def _check_it_runs(self) -> None:
-        try:
-            parse_cron(self._text, seed="any")
-        except InvalidCron as fault:
-            if fault.field not in ("day", "month"):  # it is past a limit, which the fault names
-                raise
-            raise ValidationError(
-                f"this would never run: none of those months has day {self._plan.days}. "
-                "For the end of a month, use on().last_day()"
-            ) from None
 
 
 class Timed(Builder):

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING
 
+from cronroute.schedule.bits import members
 from cronroute.schedule.describe.numbers import MOST_IN_A_ROW, list_numbers, step_of, stretches
+from cronroute.schedule.search.months import LAST, day_text, weekday_text
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable
 
-    from cronroute.schedule.core import Schedule
     from cronroute.schedule.describe.phrases import Phrases
+    from cronroute.schedule.forms.cron import Cron
 
-_ALL_MONTHS = list(range(12))
+Values = tuple[int, ...]
+
 _ALTERNATE_DATES = {tuple(range(1, 32, 2)): "odd_dates", tuple(range(2, 32, 2)): "even_dates"}
 
 
@@ -26,13 +30,14 @@ class Days:
         is_bare: Whether the text starts with no preposition, as "Monday through Friday" does.
     """
 
-    def __init__(self, cron: Schedule, say: Phrases) -> None:
+    def __init__(self, cron: Cron, say: Phrases) -> None:
         self._say = say
-        self._dates, self._date_terms = _numbers_and_terms(cron.days)
-        self._weekdays, self._weekday_terms = _numbers_and_terms(cron.weekdays)
-        months = cron.months  # counted from 0 here, as the lists of names are
-        self._months = _ALL_MONTHS if len(months) == 12 else [month - 1 for month in months]
-        self._years = cron.years
+        self._dates, self._date_terms = _numbers_and_terms(cron.days.bits, LAST, day_text)
+        self._weekdays, self._weekday_terms = _numbers_and_terms(
+            cron.weekdays.bits, 7, weekday_text
+        )
+        self._months = members(cron.months.bits >> 1)  # from 0, as the lists of names are
+        self._years = members(cron.years)
         self.by_date, self.by_weekday = len(self._dates) < 31, len(self._weekdays) < 7
         if cron.either_day and not (self.by_date and self.by_weekday):
             self.by_date = self.by_weekday = False  # one field alone takes in every day
@@ -97,7 +102,7 @@ class Days:
         if len(dates) > MOST_IN_A_ROW and step_of(dates) == 1:
             first, last = say.counted("ordinal", dates[0]), say.counted("ordinal", dates[-1])
             items.append(say("date_range", first, last, month=month))
-        elif (alternate := _ALTERNATE_DATES.get(tuple(dates), "")) in say:
+        elif (alternate := _ALTERNATE_DATES.get(dates, "")) in say:
             items.append(say(alternate, month=month))
         elif dates:
             ordinals = list_numbers(dates, say, "ordinal")
@@ -128,28 +133,28 @@ class Days:
             items.append(say("nth_weekday", say.nth(index, weekday), name, month=month))
         return say.listed(items)
 
-    def _range_or_list(self, unit: str, values: list[int], list_names: str, size: int) -> str:
+    def _range_or_list(self, unit: str, values: Values, list_names: str, size: int) -> str:
         """Like "from November through February", or "on Mondays and Fridays"."""
         say, names = self._say, self._say.names
         if span := _as_range(values, size):
             first, last = names[f"from_{unit}"][span[0]], names[f"to_{unit}"][span[-1]]
             return say(f"{unit}_range", first, last)
-        if unit == "weekday" and values[0] == 0 and values != [0, 1]:
-            values = [*values[1:], 0]  # "Saturdays and Sundays"
+        if unit == "weekday" and values[0] == 0 and values != (0, 1):
+            values = (*values[1:], 0)  # "Saturdays and Sundays"
         listed = say.listed([names[list_names][value] for value in values])
         return say(f"{unit}s", listed, number=len(values))
 
 
-def _numbers_and_terms(field: Sequence[int | str]) -> tuple[list[int], list[str]]:
-    """A day field's numbers, and the terms like "L" that follow them."""
-    numbers: list[Any] = list(field)
-    terms: list[str] = []
-    while numbers and type(numbers[-1]) is str:
-        terms.insert(0, numbers.pop())
-    return numbers, terms
+def _numbers_and_terms(
+    bits: int, first_term: int, term_text: Callable[[int], str]
+) -> tuple[Values, list[str]]:
+    """A day field's numbers, and its terms like "L", which have the higher bits."""
+    numbers = members(bits & (1 << first_term) - 1)
+    return numbers, [*map(term_text, members(bits)[len(numbers) :])]
 
 
-def _as_range(values: list[int], size: int) -> list[int]:
+@cache  # there are only so many sets of weekdays or months
+def _as_range(values: Values, size: int) -> list[int]:
     """The weekdays or months in order if they make one stretch of three or more, else nothing."""
     found = stretches(values, wrap_at=size) if len(values) > 2 else []
     return found[0] if len(found) == 1 else []

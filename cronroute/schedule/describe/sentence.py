@@ -51,7 +51,8 @@ def describe(schedule: Schedule, locale: str = "en", use_24_hour: bool = True) -
 
 
 def _sentence(schedule: Schedule, say: Phrases, use_24_hour: bool) -> str:
-    text = say("also").join(_clauses(schedule.parts, say, use_24_hour))
+    clauses = _clauses(schedule.parts, say, use_24_hour)
+    text = clauses[0] if len(clauses) == 1 else say("also").join(clauses)
     zone = zone_name(schedule.timezone) if schedule.timezone else "UTC"
     return text[0].upper() + text[1:] + ("" if zone == "UTC" else f" ({zone})")
 
@@ -62,7 +63,7 @@ def _clauses(parts: Sequence[Schedule], say: Phrases, use_24_hour: bool) -> list
     by_days: dict[str, tuple[Days, list[Schedule]]] = {}
     for part in parts:
         if isinstance(part._form, Cron):
-            days = Days(part, say)
+            days = Days(part._form, say)
             by_days.setdefault(days.text, (days, []))[1].append(part)
         else:
             clauses.append(_interval_or_one_off(part._form, say, use_24_hour))

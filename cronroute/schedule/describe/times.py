@@ -25,7 +25,7 @@ _TWO_DIGITS = [f"{number:02}" for number in range(60)]
 _MOST_IN_SHORT_LIST = 5  # more evenly spaced times than this are given as a pace
 _MOST_TIMES = 8  # more times of day than this are given as a pattern
 _MOST_WINDOWS = 4  # a longer even series of "between" is cut short
-_MOST_MERGED = 1440  # a list with more runs a day than this is described part by part
+_MOST_MERGED = 20_000  # a list with more runs a day than this is described part by part
 
 # The words, and whether they are a plain list of times, which some languages place differently.
 Times = tuple[str, bool]
