@@ -1,17 +1,20 @@
-"""The schedule functions, beside croniter-rs, croniter, cronsim and cron-descriptor."""
+"""The schedule functions, beside croniter-rs, croniter, cronsim, APScheduler and cron-descriptor."""
 
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, tzinfo
 from functools import partial
-from itertools import islice, starmap
+from itertools import islice, pairwise, starmap
 from random import Random
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import croniter
 import croniter_rs
+from apscheduler.triggers.combining import OrTrigger
+from apscheduler.triggers.cron import CronTrigger
+from apscheduler.triggers.interval import IntervalTrigger
 from cron_descriptor import ExpressionDescriptor
 from cronsim import CronSim
 
@@ -83,20 +86,46 @@ def _in_zone(chance: Random, fresh: Iterator[str], zone: tzinfo) -> Iterator[Row
         def draw() -> list[tuple[str, datetime]]:
             texts = chance.choices(pool, k=count) if pool else islice(fresh, count)
             times = starts(chance, zone, count)
-            if calls is MATCHES:  # whole minutes, or every answer would be a quick no
+            if "matches" in work:  # whole minutes, or every answer would be a quick no
                 times = [time.replace(second=0) for time in times]
             return list(zip(texts, times, strict=True))
 
         return _race(f"{work}, {zone}", calls, draw, count, target)
 
     yield row("`next_run`, seen before", NEXT, seen, 3)
-    yield row("`next_run`, never seen", NEXT, None, 1.5)
+    yield row("`next_run`, never seen", NEXT, None, 2)
     yield row("`matches`", MATCHES, seen, 5)
+    bound = {
+        "": lambda e, t: parse_cron(e, timezone=zone).matches(t),
+        "croniter-rs": MATCHES["croniter-rs"],
+    }
+    yield row("`matches` with `timezone=`", bound, seen, 5)
     yield row("100 runs", HUNDRED, seen, 1, count=150)
     yield row("`previous`", PREVIOUS, seen, None)
     for kind, pool in (("calendar terms", terms), ("yearly", yearly)):
         yield row(f"`next_run`, {kind}", dict(islice(NEXT.items(), 2)), pool, None)
-        yield row(f"100 runs, {kind}", dict(islice(HUNDRED.items(), 2)), pool, None, count=150)
+        yield row(f"100 runs, {kind}", dict(islice(HUNDRED.items(), 2)), pool, 1, count=150)
+
+    # APScheduler's triggers are built beforehand, while `next_run` is given text.
+    first = datetime(2020, 1, 6, 9, tzinfo=zone)
+    intervals = {
+        f"@every {n}m from {first:%Y-%m-%dT%H:%M}": IntervalTrigger(
+            minutes=n, start_date=first, timezone=zone
+        )
+        for n in range(1, 501)
+    }
+    times = [f"{chance.randrange(60)} {chance.randrange(24)} * * *" for _ in range(501)]
+    lists = {
+        "; ".join(pair): OrTrigger([CronTrigger.from_crontab(part, zone) for part in pair])
+        for pair in pairwise(times)
+    }
+    for kind, triggers in (("an interval", intervals), ("a list of two", lists)):
+        calls = {"": NEXT[""], "APScheduler": _fire_times(triggers)}
+        yield row(f"`next_run`, {kind}", calls, list(triggers), 2)
+
+
+def _fire_times(triggers: dict[str, Any]) -> Call:
+    return lambda e, t: triggers[e].get_next_fire_time(None, t)
 
 
 def _python(code: str) -> Contender:

@@ -30,11 +30,11 @@ def resolve_zone(value: str | tzinfo) -> tzinfo:
 
 
 def zone_name(zone: tzinfo) -> str:
-    """The name that `resolve_zone` reads back, where the zone has one."""
+    """A name for any zone, which `resolve_zone` reads back unless the tzinfo is home-made."""
     offset = zone.utcoffset(None)
     if offset == ZERO:
         return "UTC"
-    return _iana_name(zone) or str(zone if offset is None else timezone(offset))
+    return _own_name(zone) or str(zone if offset is None else timezone(offset))
 
 
 def portable(zone: tzinfo) -> str | tzinfo:
@@ -52,29 +52,33 @@ def is_zone_name(name: str) -> bool:
     return True
 
 
-def _iana_name(zone: tzinfo) -> str | None:
-    # zoneinfo and pytz keep the name; dateutil keeps the path of the zone's file.
-    name = getattr(zone, "key", None) or getattr(zone, "zone", None)
+def _own_name(zone: tzinfo) -> str | None:
+    """The name that a zone was made from. Each library keeps it in its own place."""
+    name = getattr(zone, "key", None) or getattr(zone, "zone", None)  # zoneinfo, pytz
     if isinstance(name, str):
         return name
+    if type(zone).__name__ == "tzlocal":  # the rest is dateutil's
+        return "local"
+    if isinstance(rule := getattr(zone, "_s", None), str) and "," in rule:
+        return rule
     path = getattr(zone, "_filename", None)
     if not isinstance(path, str):
         return None
     if path.startswith("/") and "zoneinfo" not in path:
-        from os.path import realpath
+        from cronroute.schedule.system_zones import name_of_zone_file
 
-        path = realpath(path)  # /etc/localtime is a link
-    name = path.replace("\\", "/").rpartition("zoneinfo/")[2]
-    return _KNOWN[None].get(name.lower())
+        return name_of_zone_file(path)
+    return iana_names().get(path.replace("\\", "/").rpartition("zoneinfo/")[2].lower())
 
 
 def _convert(zone: tzinfo) -> tzinfo:
+    """Another library's zone as the standard library's, where it has a name or a fixed offset."""
     if type(zone).__module__ == "zoneinfo":
         READY.add(type(zone))
         return zone
     offset = zone.utcoffset(None)
-    if offset != ZERO and (name := _iana_name(zone)) and name.lower() in _KNOWN[None]:
-        return NAMED[name]
+    if offset != ZERO and (name := _own_name(zone)) and is_zone_name(name):
+        return resolve_zone(name)
     return zone if offset is None else timezone(offset)
 
 
@@ -97,25 +101,36 @@ def _load(typed: str) -> tzinfo:
     from zoneinfo import ZoneInfo
 
     READY.add(ZoneInfo)
-    known = _KNOWN[None]
+    known = iana_names()
     if folded in known:
         return ZoneInfo(known[folded])
+    if "," in typed:  # a POSIX rule with its dates, which is how such a local zone is named
+        from cronroute.schedule.system_zones import posix_zone
+
+        if zone := posix_zone(typed.strip()):
+            return zone
     raise ValidationError(f"Unknown time zone {quote(typed)}: {_suggest(folded, known)}.")
 
 
 def _read_offset(text: str) -> timedelta | None:
     """Only the form +05:30: POSIX reads a bare UTC+5 as five hours *behind* UTC."""
-    hours, colon, minutes = text[1:3], text[3:4], text[4:]
-    digits = hours + minutes
-    if not (len(text) == 6 and text[0] in "+-" and colon == ":" and digits.isascii()):
+    numbers = text[1:].split(":")  # seconds may follow
+    if not (text.isascii() and text.startswith(("+", "-")) and len(numbers) in (2, 3)):
         return None
-    if not digits.isdigit() or int(hours) > 23 or int(minutes) > 59:
+    if not all(len(number) == 2 and number.isdigit() and int(number) < 60 for number in numbers):
         return None
-    return timedelta(hours=int(hours), minutes=int(minutes)) * (-1 if text[0] == "-" else 1)
+    hours, minutes, seconds, *_ = *map(int, numbers), 0
+    size = timedelta(hours=hours, minutes=minutes, seconds=seconds)
+    return None if hours > 23 else -size if text[0] == "-" else size
+
+
+def iana_names() -> dict[str, str]:
+    """Every IANA name, by its lower case."""
+    return _KNOWN[None]
 
 
 def _list_zones(_: None) -> dict[str, str]:
-    """Every IANA name, by its lower case. tzdata's index is far quicker than a walk of files."""
+    # tzdata's index is far quicker than a walk of the system's files.
     from pkgutil import get_data
 
     try:
@@ -128,22 +143,29 @@ def _list_zones(_: None) -> dict[str, str]:
 
 
 def _suggest(folded: str, known: dict[str, str]) -> str:
+    import re
     from difflib import get_close_matches
 
+    # Never suggest Etc/GMT+2 for these: it is two hours *behind* UTC.
+    if offset := re.fullmatch(r"(?:utc|gmt)?_?([+-])_?([0-9]{1,2}?):?([0-5][0-9])?", folded):
+        sign, hours, minutes = offset.groups("00")
+        if int(hours) < 24:
+            side = "ahead of" if sign == "+" else "behind"
+            return (
+                f"did you mean 'UTC{sign}{hours:0>2}:{minutes}', which is {side} UTC? "
+                "Write an offset in full, as in 'UTC+05:30'"
+            )
+    known = {key: name for key, name in known.items() if "gmt" not in key}
     cities = {key.rpartition("/")[2]: name for key, name in known.items()}
     for match in get_close_matches(folded, [*known, *cities], n=1, cutoff=0.8):
         return f"did you mean {known.get(match) or cities[match]!r}"
     return "use an IANA name such as 'Europe/Berlin', or an offset such as 'UTC+05:30'"
 
 
-def _local_zone(_: str | None) -> tzinfo:
-    try:
-        from dateutil import tz
-    except ImportError:
-        raise MissingDependency(
-            "timezone='local' needs python-dateutil: install it, or name the zone."
-        ) from None
-    return resolve_zone(tz.gettz() or tz.tzlocal())
+def _local_zone(setting: str | None) -> tzinfo:
+    from cronroute.schedule.system_zones import local_zone
+
+    return local_zone(setting)
 
 
 _KNOWN = Memo(_list_zones)

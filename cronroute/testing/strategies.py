@@ -40,12 +40,55 @@ _AWKWARD_ZONES = (
 
 
 def cron_expressions(
-    *, seconds: bool = False, years: bool = False, calendar_terms: bool = True
+    *,
+    seconds: bool = False,
+    years: bool = False,
+    calendar_terms: bool = True,
+    intervals: bool = False,
+    one_offs: bool = False,
+    lists: bool = False,
+    hashed: bool = False,
 ) -> st.SearchStrategy[str]:
     """Valid expressions in the standard dialect, shrinking towards `* * * * *`.
 
-    `seconds` and `years` also allow six and seven fields; `calendar_terms` allows `L`, `W` and `#`.
+    Args:
+        seconds: Also give runs part-way through a minute.
+        years: Also give a year field. Such a schedule ends.
+        calendar_terms: Also give `L`, `W` and `#`.
+        intervals: Also give `@every`, with and without `from`.
+        one_offs: Also give `@at`. Such a schedule ends.
+        lists: Also give several parts, with `;` between them.
+        hashed: Also give `H` as the minute or the hour. Reading these needs a `seed=`.
+
+    Example:
+        >>> from hypothesis import find
+        >>> find(cron_expressions(), lambda text: True)
+        '* * * * *'
     """
+    kinds = [_cron_fields(seconds, years, calendar_terms)]
+    if hashed:
+        minutes = st.sampled_from(["H", "H/15", "H(0-29)", "H(0-29)/10"])
+        hours = st.sampled_from(["*", "H", "H(0-7)", "H/6"])
+        kinds.append(st.builds("{} {} * * {}".format, minutes, hours, _field(0, 6)))
+    if intervals:
+        real_time = st.builds(
+            "@every {}{}".format, st.integers(1, 200), st.sampled_from("mhs" if seconds else "mh")
+        )
+        calendar = st.builds("@every {}{}".format, st.integers(1, 30), st.sampled_from("dw"))
+        with_start = st.builds("{} from {}".format, real_time | calendar, _wall_times(seconds))
+        kinds += [real_time, with_start]
+    if one_offs:
+        kinds.append(_wall_times(seconds).map("@at {}".format))
+    part = st.one_of(kinds)
+    return part | st.lists(part, min_size=2, max_size=4).map("; ".join) if lists else part
+
+
+def _wall_times(seconds: bool) -> st.SearchStrategy[str]:
+    times = st.datetimes(datetime(2000, 1, 1), datetime(2040, 12, 31))
+    return times.map(lambda time: time.isoformat(timespec="seconds" if seconds else "minutes"))
+
+
+def _cron_fields(seconds: bool, years: bool, calendar_terms: bool) -> st.SearchStrategy[str]:
     dates, weekdays = [], [_names("weekday")]
     if calendar_terms:
         dates += [
@@ -81,10 +124,33 @@ def schedules(
     seconds: bool = False,
     years: bool = False,
     calendar_terms: bool = True,
+    intervals: bool = False,
+    one_offs: bool = False,
+    lists: bool = False,
+    hashed: bool = False,
 ) -> st.SearchStrategy[Schedule]:
-    """Those of `cron_expressions`, each in one of `timezones`, shrinking towards the first."""
-    expressions = cron_expressions(seconds=seconds, years=years, calendar_terms=calendar_terms)
-    return st.builds(parse_cron, expressions, timezone=_zones(timezones))
+    """The expressions of `cron_expressions`, each as a `Schedule` with a zone.
+
+    Args:
+        timezones: One zone or several; examples shrink towards the first. The default is UTC and
+            twelve zones with awkward clock changes.
+
+    The other arguments are those of `cron_expressions`. An `H` comes with its value picked.
+
+    Raises:
+        ValidationError: If a zone is unknown, or there is none.
+    """
+    expressions = cron_expressions(
+        seconds=seconds,
+        years=years,
+        calendar_terms=calendar_terms,
+        intervals=intervals,
+        one_offs=one_offs,
+        lists=lists,
+        hashed=hashed,
+    )
+    seeds = st.text(max_size=8) if hashed else st.none()
+    return st.builds(parse_cron, expressions, timezone=_zones(timezones), seed=seeds)
 
 
 def awkward_instants(
@@ -92,7 +158,15 @@ def awkward_instants(
 ) -> st.SearchStrategy[datetime]:
     """Aware datetimes within a day of a clock change, a month's end or a leap day's start.
 
-    Each is in one of `timezones`, and shrinks towards the event itself, early in `min_year`.
+    Examples shrink towards the event itself, in the first zone and early in `min_year`.
+
+    Args:
+        timezones: One zone or several, with the same default as `schedules` has.
+        min_year: The first year of the events, from 1971.
+        max_year: The last, up to 2199.
+
+    Raises:
+        ValidationError: If a zone is unknown, or the years are out of order or out of range.
     """
     if not all(type(year) is int for year in (min_year, max_year)) or not (
         1971 <= min_year <= max_year <= 2199

@@ -5,6 +5,8 @@ from bisect import bisect_left, bisect_right
 from datetime import UTC, date, datetime, timedelta
 from functools import cache
 
+from cronroute import NoMoreRuns
+
 MINUTE = timedelta(minutes=1)
 WEEKDAYS = ["SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT"]
 AWKWARD_ZONES = [
@@ -124,6 +126,13 @@ def clock_changes(zone, first_year, last_year):
     ]
 
 
+def or_none(search, moment):
+    try:
+        return search(moment)
+    except NoMoreRuns:
+        return None
+
+
 def disagreements(schedule, expected, start, end, probes):
     """Where any way of asking differs from `expected`, all the runs in start <= t < end."""
     zone, faults = schedule.timezone, []
@@ -151,8 +160,8 @@ def disagreements(schedule, expected, start, end, probes):
         following = expected[later] if later < len(expected) else None
         preceding = expected[earlier - 1] if earlier else None
         moment = local(probe)
-        check(("next", moment), inside(schedule.next(moment)), following)
-        check(("previous", moment), inside(schedule.previous(moment)), preceding)
+        check(("next", moment), inside(or_none(schedule.next, moment)), following)
+        check(("previous", moment), inside(or_none(schedule.previous, moment)), preceding)
         check(("matches", moment), schedule.matches(moment), probe in due)
         if isinstance(probe, int):
             check(("next_timestamp", probe), inside(schedule.next_timestamp(probe)), following)

@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from cronroute.schedule import parse_cron
 from cronroute.schedule.search.changes import changes
-from tests.schedule import oracle
+from tests.schedule import forms_oracle, oracle
 
 REACH = 26 * 3600  # past the day either side of a change, where the shortcuts take over
 
@@ -33,10 +33,13 @@ def check_change(zone, change, rng):
     ]
     distances = (0, 0.5, 1, shift // 2, shift - 1, shift, shift + 1, 86400)
     probes = {change + sign * distance for distance in distances for sign in (-1, 1)}
+    expressions += [forms_oracle.form_near(rng, zone, change, kind) for kind in forms_oracle.KINDS]
     faults = []
     for text in expressions:
-        expected = oracle.Reference(text).runs(clock)
-        found = oracle.disagreements(parse_cron(text, timezone=zone), expected, start, end, probes)
+        expected = forms_oracle.runs(text, zone, clock, start, end)
+        schedule = parse_cron(text, timezone=zone)
+        found = oracle.disagreements(schedule, expected, start, end, probes)
+        found += forms_oracle.miscounts(schedule, expected, rng, start, end, probes)
         faults += [(zone.key, text, *fault) for fault in found]
     return len(expressions) * len(probes) * 2, faults
 

@@ -1,4 +1,5 @@
 import os
+import pkgutil
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta, timezone
@@ -73,6 +74,10 @@ def test_a_pytz_start_gives_the_right_offset_after_a_change():
         ("Europe/Berln", "did you mean 'Europe/Berlin'"),
         ("tokyo", "did you mean 'Asia/Tokyo'"),
         ("UTC+5", "UTC+05:30"),
+        ("GMT+2", "'UTC+02:00', which is ahead of UTC"),
+        ("gmt-11", "'UTC-11:00', which is behind UTC"),
+        ("UTC +0545", "'UTC+05:45'"),
+        ("GMT+02:00", "'UTC+02:00'"),
         ("", "IANA name"),
         ("Europe", "Unknown"),
         ("../zoneinfo/UTC", "Unknown"),
@@ -106,6 +111,61 @@ def test_local_is_the_machines_zone(setting):
     assert python(code, TZ=setting).endswith("09:00:00+09:00")
 
 
+LOCAL_AGAINST_THE_CLOCK = """
+import pickle, time
+from datetime import UTC, datetime
+from cronroute import parse_cron
+from cronroute.schedule.zones import zone_name
+schedule = parse_cron("0 9 * * *", timezone="local")
+for month in range(1, 13):
+    run = schedule.next(datetime(2027, month, 20, tzinfo=UTC))
+    assert time.localtime(run.timestamp())[3:5] == (9, 0), run
+for twin in (parse_cron(str(schedule)), pickle.loads(pickle.dumps(schedule))):
+    assert twin == schedule and {twin.timezone or UTC} == {schedule.timezone}
+print(zone_name(schedule.timezone))
+"""
+
+
+@pytest.mark.parametrize(
+    ("setting", "name"),
+    [
+        ("UTC-8", "UTC+08:00"),
+        ("GMT+8", "UTC-08:00"),
+        ("UTC+05:30", "UTC-05:30"),
+        ("<+0330>-3:30", "UTC+03:30"),
+        ("", "UTC"),
+        ("CET-1CEST,M3.5.0,M10.5.0/3", "CET-1CEST,M3.5.0,M10.5.0/3"),
+        ("AEST-10AEDT,M10.1.0,M4.1.0/3", "AEST-10AEDT,M10.1.0,M4.1.0/3"),
+        ("AAA5BBB", "AAA5BBB,M3.2.0,M11.1.0"),
+    ],
+)
+def test_local_reads_tz_as_the_c_library_does(setting, name):
+    assert python(LOCAL_AGAINST_THE_CLOCK, TZ=setting) == name
+
+
+def test_local_believes_the_file_and_not_the_name_of_its_link(tmp_path):
+    target = tmp_path / "zoneinfo/Europe/London"
+    target.parent.mkdir(parents=True)
+    target.write_bytes(pkgutil.get_data("tzdata", "zoneinfo/Asia/Tokyo"))
+    (tmp_path / "localtime").symlink_to(target)
+    assert python(LOCAL_AGAINST_THE_CLOCK, TZ=f":{tmp_path}/localtime") == "Asia/Tokyo"
+
+
+def test_a_tz_variable_that_is_no_zone_is_named(monkeypatch):
+    monkeypatch.setenv("TZ", "Europe/Berln")
+    with pytest.raises(ValidationError, match="TZ variable, 'Europe/Berln'"):
+        resolve_zone("local")
+
+
+@pytest.mark.parametrize(
+    "zone", [tz.tzstr("CET-1CEST,M3.5.0,M10.5.0/3"), timezone(timedelta(seconds=3615))]
+)
+def test_an_unusual_zone_has_a_name_that_reads_back(zone):
+    schedule = parse_cron("0 9 * * *", timezone=zone)
+    run = parse_cron(str(schedule)).next(datetime(2027, 7, 1))
+    assert run.timestamp() == datetime(2027, 7, 1, 9, tzinfo=zone).timestamp()
+
+
 def test_local_follows_the_tz_variable(monkeypatch):
     for name in ("Asia/Tokyo", "Europe/Berlin"):
         monkeypatch.setenv("TZ", name)
@@ -125,10 +185,10 @@ for zone in ("Europe/Berlin", "local"):
     except MissingDependency as error:
         print(error)
 """
-    utc, berlin, local = python(code, PYTHONTZPATH="").splitlines()
+    utc, berlin, local = python(code, PYTHONTZPATH="", TZ="Asia/Tokyo").splitlines()
     assert utc == "UTC 1"
     assert "tzdata" in berlin
-    assert "python-dateutil" in local
+    assert "tzdata" in local
 
 
 def test_a_first_search_loads_nothing_heavy():

@@ -10,15 +10,21 @@ from itertools import islice
 from cronroute.errors import ValidationError
 from cronroute.hosts.cli import output
 from cronroute.hosts.cli.values import read_time
-from cronroute.schedule import parse_cron
+from cronroute.schedule import needs_seed, parse_cron
 from cronroute.schedule.text import quote
 from cronroute.schedule.zones import zone_name
 
 
 def explain_command(args: Namespace) -> int:
+    """Print an expression in words with its next runs, or in another dialect."""
     text = _joined(args.expression)
-    schedule = parse_cron(text, dialect=args.dialect, timezone=args.timezone)
-    as_typed = parse_cron(text, dialect=args.dialect)
+    seed = getattr(args, "seed", None)
+    if seed is None and needs_seed(text) and args.dialect == "standard":
+        raise ValidationError(
+            "H stands for a value picked from a task's name: give that name with --seed NAME."
+        )
+    as_typed = parse_cron(text, dialect=args.dialect, seed=seed)
+    schedule = parse_cron(as_typed, timezone=args.timezone)
     zone = zone_name(schedule.timezone or UTC)
     after = None if args.after is None else read_time(args.after, "--after", schedule.timezone)
     converted = None if args.to is None else as_typed.to(args.to)
@@ -33,7 +39,7 @@ def explain_command(args: Namespace) -> int:
         facts = {"expression": str(as_typed), "description": description, "timezone": zone}
         output.show_json({**facts, "next": runs, "converted": converted})
     else:
-        lines = [output.clock(run, seconds=schedule.seconds != (0,)) for run in runs]
+        lines = [output.clock(run, seconds=not schedule.on_whole_minutes) for run in runs]
         ended = ["No more runs."] if len(runs) < args.count else []
         output.show(description, "", *lines, *ended)
     return output.OK

@@ -1,0 +1,118 @@
+"""Zones as the operating system gives them: the TZ variable, its rules, and /etc/localtime."""
+
+from __future__ import annotations
+
+import os
+import re
+import struct
+from datetime import UTC, datetime, timezone, tzinfo
+from functools import lru_cache
+from io import BytesIO
+from itertools import chain
+from pathlib import Path
+from pkgutil import get_data
+from zoneinfo import TZPATH, ZoneInfo
+
+from cronroute.errors import MissingDependency, ValidationError
+from cronroute.schedule.text import quote
+from cronroute.schedule.zones import NAMED, iana_names, resolve_zone
+
+LOCALTIME = "/etc/localtime"
+_NAME, _OFFSET = r"(?:[A-Za-z]{3,}|<[A-Za-z0-9+-]+>)", r"[+-]?\d{1,2}(?::\d\d){0,2}"
+_POSIX = re.compile(rf"{_NAME}{_OFFSET}(?P<summer>{_NAME}(?:{_OFFSET})?(?P<dates>,[^\s;]+)?)?")
+# Every six days from 2040 back to 1970. No zone has kept an offset for less time than that.
+_SAMPLES = range(2_208_988_800, 0, -6 * 86400)
+
+
+def local_zone(setting: str | None) -> tzinfo:
+    """The zone of this machine's clock, when the TZ variable has this value."""
+    if setting is None:
+        return _zone_in_file(LOCALTIME) if os.path.exists(LOCALTIME) else _ask_the_system()
+    name = setting.removeprefix(":")
+    if not name:
+        return UTC
+    if iana_names().get(name.lower()) == name:
+        return NAMED[name]
+    for folder in ("/",) if os.path.isabs(name) else TZPATH:
+        if os.path.isfile(path := os.path.join(folder, name)):
+            return _zone_in_file(path)
+    if zone := posix_zone(name):
+        return zone
+    raise ValidationError(
+        f"The TZ variable, {quote(setting)}, is no zone that the system reads: "
+        "set it to a name such as 'Europe/Berlin', with those capitals."
+    )
+
+
+@lru_cache(64)
+def posix_zone(text: str) -> tzinfo | None:
+    """The zone for a POSIX rule, such as JST-9 or CET-1CEST,M3.5.0,M10.5.0/3."""
+    found = _POSIX.fullmatch(text)
+    if found is None:
+        return None
+    if found["summer"] and not found["dates"]:
+        text += ",M3.2.0,M11.1.0"  # the C library's default
+    # A zone file ends with such a rule, so one with nothing else in it lets zoneinfo read it.
+    header = struct.pack(">5s15x6l", b"TZif2", 0, 0, 0, 0, 1, 1)
+    no_history = header + bytes(7)
+    try:
+        zone = ZoneInfo.from_file(BytesIO(no_history * 2 + f"\n{text}\n".encode()), key=text)
+        offset = datetime(2000, 1, 1, tzinfo=zone).utcoffset()
+    except ValueError:
+        return None
+    return zone if found["summer"] or offset is None else resolve_zone(timezone(offset))
+
+
+def _zone_in_file(path: str) -> tzinfo:
+    name = name_of_zone_file(path)
+    return NAMED[name] if name else resolve_zone(_read_file(path))
+
+
+def _read_file(path: str) -> ZoneInfo:
+    try:
+        return ZoneInfo.from_file(BytesIO(Path(path).read_bytes()), key="local")
+    except (OSError, ValueError, struct.error):
+        raise ValidationError(f"Can't read a time zone from {path}: name the zone.") from None
+
+
+@lru_cache(16)
+def name_of_zone_file(path: str) -> str | None:
+    """The IANA name of the zone in a file.
+
+    Where the file is a link, the link's name is only a first guess: a container may have another
+    zone's file mounted over it.
+    """
+    zone, names = _read_file(path), iana_names()
+    linked = names.get(os.path.realpath(path).rpartition("zoneinfo/")[2].lower())
+    content = Path(path).read_bytes()
+    copies = (name for name in names.values() if content in _files_of(name))
+    for name in chain([linked] if linked else [], copies):
+        # The tzdata package's file is checked too, as the mount replaces the system's.
+        if all(_same_clock(zone, ZoneInfo.from_file(BytesIO(file))) for file in _files_of(name)):
+            return name
+    return None
+
+
+def _files_of(name: str) -> list[bytes]:
+    """A zone's file in the tzdata package, and the system's if it has one."""
+    installed = (Path(folder, name) for folder in TZPATH)
+    packaged = get_data("tzdata", f"zoneinfo/{name}") or b""
+    return [packaged, *(path.read_bytes() for path in installed if path.is_file())]
+
+
+def _same_clock(a: tzinfo, b: tzinfo) -> bool:
+    at = datetime.fromtimestamp
+    return all(at(time, a).utcoffset() == at(time, b).utcoffset() for time in _SAMPLES)
+
+
+def _ask_the_system() -> tzinfo:
+    """For a machine with no /etc/localtime, such as Windows."""
+    try:
+        from dateutil import tz
+    except ImportError:
+        raise MissingDependency(
+            "timezone='local' needs python-dateutil here: install it, or name the zone."
+        ) from None
+    zone = tz.tzlocal()
+    offset = zone.utcoffset(None)
+    return zone if offset is None else resolve_zone(timezone(offset))
