@@ -197,6 +197,9 @@ def test_intervals_follow_real_time_and_times_of_day_run_once():
     assert count(cron().every().hour()) == count(cron().every(60).minutes()) == 5
     assert count(cron().every(30).minutes().between(2, 3)) == 4
     assert count(daily.at("02:30")) == 1
+    assert count(cron().every(75).minutes()) == 4
+    assert count(cron().every(45).seconds().between(2, 3)) == 80
+    assert count(cron().every(15).minutes().between("2:30", 3)) == 2
 
 
 def test_a_stage_can_be_reused():

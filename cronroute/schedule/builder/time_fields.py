@@ -79,8 +79,11 @@ def _any_window(plan: Plan, window: range, splits_at_midnight: bool) -> list[tup
     if not times:
         raise ValidationError("this would never run: the window holds none of those minutes")
     sides = _split(times, DAY) if splits_at_midnight else {False: [time % DAY for time in times]}
+    # A starred minute runs in both copies of a repeated hour. An interval that cron can't keep has
+    # several parts in each hour, so none is starred, and they all run once.
+    minute_field = _sixtieths if plan.length in CRON_INTERVALS else _brief
     return [
-        (f"{_sixtieths(seconds)} {_sixtieths(minutes)} {_span(hours)}", late)
+        (f"{_sixtieths(seconds)} {minute_field(minutes)} {_span(hours)}", late)
         for late, side in sides.items()
         for seconds, minutes, hours in _grids(side)
     ]
@@ -120,6 +123,10 @@ def _sixtieths(values: Values) -> str:
     """Seconds or minutes, as `*/15` if they are even all the way round."""
     if len(values) > 1 and values == tuple(range(0, 60, values[1])) and 60 % values[1] == 0:
         return _step("*", values[1])
+    return _brief(values)
+
+
+def _brief(values: Values) -> str:
     return _span(values) if len(values) > 2 else comma_separated(values)
 
 
