@@ -1,19 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 RESOLUTION ?= highest
+PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.15
 
 export PATH := $(abspath $(VENV))/bin:$(PATH):$(CURDIR)/.tools/bin
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python
 WORKERS := tests/hosts/workers
 
-.PHONY: demo test lint programs bench chaos sweep matrix
+.PHONY: demo check test lint programs bench chaos sweep matrix
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
 
+# The linters, and every test that needs no server, browser or npm.
+check: lint
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal -m "not programs"
+
+# Everything but Valkey, which some systems have no package of. It installs what is missing.
 test: lint programs $(WORKERS)/node_modules
-	$(BIN)/pytest --quiet
+	$(BIN)/pytest --quiet $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
@@ -22,35 +28,40 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-logo
 
 bench: $(VENV)/.installed-dev
-	@sh tests/get-programs.sh redis-server
+	@sh tests/get-programs.sh redis-server initdb
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: $(VENV)/.installed-dev
-	@sh tests/get-programs.sh redis-server
+	@sh tests/get-programs.sh redis-server initdb pgbouncer git
 	$(BIN)/python -m tests.chaos
 
 sweep: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.schedule.sweep
 
-# Each Python must be on PATH.
+# Each Python, the oldest dependencies allowed, and Valkey. What is missing comes from conda-forge.
 matrix:
-	$(MAKE) test VENV=.venv-oldest PYTHON=python3.11 RESOLUTION=lowest-direct
-	$(MAKE) test VENV=.venv-3.12 PYTHON=python3.12
-	$(MAKE) test VENV=.venv-3.13 PYTHON=python3.13
+	@sh tests/get-programs.sh valkey-server $(PYTHONS)
+	$(MAKE) test VENV=.venv-oldest PYTHON=python3.11 RESOLUTION=lowest-direct ARGS="-m ''"
+	for python in $(PYTHONS); do \
+		$(MAKE) test VENV=.venv-$${python#python} PYTHON=$$python ARGS="-m ''" || exit; \
+	done
 
 programs:
-	@sh tests/get-programs.sh redis-server valkey-server initdb pgbouncer nginx chromium npm git ps openssl systemd-analyze
+	@sh tests/get-programs.sh redis-server initdb pgbouncer nginx chromium npm git ps openssl \
+		systemd-analyze
 
 $(WORKERS)/node_modules: $(WORKERS)/package-lock.json | programs
-	cd $(WORKERS) && npm ci --silent --ignore-scripts
+	cd $(WORKERS) && npm ci --ignore-scripts --no-audit --no-fund
 	@touch $@
 
+# Debian and Ubuntu leave venv out of their Python.
 $(BIN)/uv:
+	@$(PYTHON) -c "import ensurepip" 2>/dev/null || sh tests/get-programs.sh python3-venv
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable .
+	$(INSTALL) --quiet --editable .
 	@touch $@
 
 # The library's own dependencies come first, so that RESOLUTION applies to them alone.

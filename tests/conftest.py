@@ -3,10 +3,18 @@ import uuid
 
 import pytest
 
+from tests.marks import marks_of
 from tests.servers import postgres_server, redis_server
 
 # A shell starts a background job with SIGINT ignored, which the tests' children would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m picks the tests
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for mark in marks_of(item) if isinstance(item, pytest.Function) else ():
+            item.add_marker(mark)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,10 @@ installed() (
     for folder in "$PWD/.tools/bin" /usr/sbin /usr/lib/postgresql/*/bin; do
         PATH="$PATH:$folder"
     done
-    has "$1"
+    case $1 in
+        python3-venv) python3 -c "import ensurepip" 2>/dev/null ;;
+        *) has "$1" ;;
+    esac
 )
 
 from_system() {
