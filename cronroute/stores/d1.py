@@ -1,15 +1,28 @@
 """A store in a Cloudflare D1 database."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from cronroute.errors import ValidationError
 from cronroute.runtime.arguments import count
-from cronroute.stores.protocol import DEFAULT_KEEP
-from cronroute.stores.sql import Rows, SQLStore, Statement
+from cronroute.stores import sql
+from cronroute.stores.protocol import DEFAULT_KEEP, Change, purge_limit
+from cronroute.stores.sql import Rows, SQLStore, Statement, field
 
 
 class D1Store(SQLStore):
-    """For Cloudflare Workers: atomic, and timed by the database's clock."""
+    """A store in Cloudflare D1, for Workers. It is atomic, and timed by the database's clock.
+
+    The first write creates its table. It keeps no state between calls, so invocations may share
+    one. The usual form is `CronHandler(store=lambda env: D1Store(env.DB))`.
+
+    Args:
+        binding: The Worker's D1 binding.
+        keep: How many runs to keep in each task's history.
+
+    Raises:
+        ValidationError: `binding` isn't a D1 binding, or `keep` isn't a whole number from 1 up.
+    """
 
     any_loop = False
 
@@ -30,7 +43,30 @@ class D1Store(SQLStore):
     def __repr__(self) -> str:
         return "D1Store(<binding>)"
 
-    async def _batch(self, statements: list[Statement], *, writes: bool) -> list[Rows]:
+    async def write(self, changes: Sequence[Change]) -> list[bool]:
+        """Make each change whose expectations hold, in one batch. See `Store.write`."""
+        statements = _write(changes)
+        try:
+            results = await self._batch(statements)
+        except Exception as error:
+            if not sql.is_table_missing(error):
+                raise
+            create: list[Statement] = [(text, []) for text in sql.CREATE]
+            results = (await self._batch(create + statements))[len(create) :]
+        refused = {number for (number,) in results[1]}
+        return [number not in refused for number in range(len(changes))]
+
+    async def _select(self, statements: list[Statement]) -> Rows:
+        queries = [(text.format(alive=sql.ALIVE), values) for text, values in statements]
+        try:
+            return [row for rows in await self._batch(queries) for row in rows]
+        except Exception as error:
+            if not sql.is_table_missing(error):
+                raise
+            return []
+
+    async def _batch(self, statements: list[Statement]) -> list[Rows]:
+        """Run the statements as one transaction, and give the rows of each."""
         prepared = [self._binding.prepare(text).bind(*values) for text, values in statements]
         if type(self._binding).__module__ == "pyodide.ffi":
             from pyodide.ffi import to_js  # type: ignore[import-not-found]
@@ -40,3 +76,34 @@ class D1Store(SQLStore):
         else:
             results = await self._binding.batch(prepared)
         return [[list(row.values()) for row in result["results"]] for result in results]
+
+
+def _write(changes: Sequence[Change]) -> list[Statement]:
+    """Four statements, however many changes there are. The second gives the refused ones."""
+    expected, keys = sql.each_of(list({key for change in changes for key in change.expect}))
+    purge = f"""
+        DELETE FROM cronroute WHERE NOT {sql.ALIVE} AND key IN (
+            SELECT item.value FROM {expected} UNION ALL SELECT key FROM ({sql.FIRST_EXPIRED}))"""
+    # The purge has settled which expected rows are alive. Looking at the clock again could make
+    # the two uses of this query disagree.
+    refused, expectations = sql.refused_changes(changes, alive="1")
+    rows, puts = sql.each_of(
+        [
+            (number, key, value, change.ttl.get(key))
+            for number, change in enumerate(changes)
+            for key, value in change.put.items()
+        ]
+    )
+    # A row that is to be deleted gets the expiry time 0, for the last statement to find.
+    upsert = f"""
+        INSERT INTO cronroute (key, value, expires)
+        SELECT {field(1)}, coalesce({field(2)}, ''),
+            CASE WHEN {field(2)} IS NULL THEN 0 ELSE {sql.NOW} + {field(3)} END
+        FROM {rows} WHERE {field(0)} NOT IN ({refused})
+        ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires = excluded.expires"""
+    return [
+        (purge, [*keys, str(purge_limit(changes))]),
+        (refused, expectations),
+        (upsert, puts + expectations),
+        ("DELETE FROM cronroute WHERE expires = 0", []),
+    ]

@@ -32,6 +32,8 @@ _turn: dict[str, list[float]] = {}  # when the call that is in progress began
 
 @dataclass(eq=False)
 class _Write:
+    """A call to `write` that is waiting. Another call may make it, and leave the outcome here."""
+
     binding_id: object
     kind: type
     changes: Sequence[Change]
@@ -43,24 +45,38 @@ class _Write:
             self.outcome is None
             and self.binding_id == other.binding_id
             and not _is_abandoned(self.awaited_at)
-            and self.rest() <= 0
+            and self.delay() <= 0
         )
 
-    def rest(self) -> float:
+    def delay(self) -> float:
         """How long until all its folders may be written again."""
         keys = (key for change in self.changes for key in change.put)
-        return max(map(_rest, map(_folder, keys)), default=0) if self.kind in _rate_limited else 0
+        delays = map(_delay_for, map(_folder, keys))
+        return max(delays, default=0) if self.kind in _rate_limited else 0
 
 
-def _rest(folder: str) -> float:
+def _delay_for(folder: str) -> float:
     age = clock().monotonic() - _written.get(folder, -math.inf)
     return _WRITE_GAP + _POLL - age if 0 <= age < _WRITE_GAP else 0
 
 
 class KVStore:
-    """It has no atomic write and no clock: it narrows duplicates, and can't rule them out."""
+    """A store over Workers KV, or anything else with get, put and delete.
+
+    KV has no atomic write and no clock, so this makes duplicate runs rarer but can't rule them out.
+    Use `D1Store` where that matters. The usual form is
+    `CronHandler(store=lambda env: KVStore(env.KV))`.
+
+    Args:
+        binding: An object with `get(key)`, `put(key, value)` and `delete(key)`, plain or async.
+        keep: How many runs to keep in each task's history, and how many event ids to remember.
+
+    Raises:
+        ValidationError: `binding` lacks a method, or `keep` isn't a whole number from 1 up.
+    """
 
     any_loop = False
+    atomic = False
 
     def __init__(self, binding: Any, *, keep: int = DEFAULT_KEEP) -> None:
         if not all(hasattr(binding, method) for method in ("get", "put", "delete")):
@@ -75,11 +91,13 @@ class KVStore:
         return "KVStore(<binding>)"
 
     async def read(self, keys: Sequence[str]) -> list[str | None]:
+        """Return each key's value, or None. See `Store.read`."""
         async with _one_at_a_time():
             folders = await self._load(keys)
         return [_value(folders, key) for key in keys]
 
     async def scan(self, scans: Sequence[Scan]) -> list[list[tuple[str, str]]]:
+        """Return the rows that each scan asks for. See `Store.scan`."""
         async with _one_at_a_time():
             folders = await self._load(scan.low for scan in scans)
         found = []
@@ -92,6 +110,7 @@ class KVStore:
         return found
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
+        """Make each change whose expectations hold, as far as this process can tell."""
         # Pyodide makes a new proxy each time that it hands over the same JavaScript object.
         mine = _Write(
             getattr(self._binding, "js_id", id(self._binding)), type(self._binding), changes
@@ -100,7 +119,7 @@ class KVStore:
         try:
             while mine.outcome is None:
                 mine.awaited_at = clock().monotonic()
-                await asyncio.sleep(mine.rest())
+                await asyncio.sleep(mine.delay())
                 async with _one_at_a_time():
                     # Calls that waited for the same folder share one write to it.
                     if mine.outcome is None:
@@ -142,7 +161,7 @@ class KVStore:
         }
 
     async def _save(self, folder: str, rows: Folder) -> None:
-        key, too_soon = _kv_key(folder), _rest(folder)
+        key, too_soon = _kv_key(folder), _delay_for(folder)
         try:
             await _result(self._put(key, rows))
         except Exception:

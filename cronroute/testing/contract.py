@@ -1,9 +1,4 @@
-"""The checks that every store passes. To run them on yours, under pytest or without it:
-
-class TestMyStore(StoreContract):
-    def make_store(self):
-        return MyStore(...)
-"""
+"""The checks that every store passes."""
 
 import asyncio
 import random
@@ -12,10 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from cronroute.core.context import Context
-from cronroute.core.task import Task
-from cronroute.core.triggers import Tick
-from cronroute.handler import CronHandler
+from cronroute import Context, CronHandler, Task, Tick
 from cronroute.runtime.clock import HAS_THREADS
 from cronroute.stores import Change, Scan, Store
 
@@ -58,6 +50,18 @@ async def _expiry_of(store: Store, key: str) -> None:
 
 
 class StoreContract:
+    """The checks that every store passes. Subclass it and define `make_store`.
+
+    pytest collects a subclass whose name starts with "Test". `check_all` runs it without pytest.
+
+    Example:
+        >>> from cronroute.stores import MemoryStore
+        >>> class TestMyStore(StoreContract):
+        ...     def make_store(self):
+        ...         return MemoryStore()
+        >>> TestMyStore().test_starts_empty()
+    """
+
     atomic = True
     """False for a store with no atomic write: races between callers then go unchecked."""
 
@@ -66,6 +70,7 @@ class StoreContract:
         raise NotImplementedError
 
     def run(self, check: Coroutine[Any, Any, None]) -> None:
+        """Run one check to its end. Override it to use another event loop."""
         asyncio.run(check)
 
     async def check_all(self) -> None:
@@ -182,6 +187,24 @@ class StoreContract:
         _same(await _rows(store, "a"), list(rows.items()))
 
     @_test
+    async def test_many_rows_may_expire_at_once(self, store: Store) -> None:
+        rows = {f"a/{n:04}": "short" for n in range(1000)}
+        await _put(store, {**rows, "a/0500x": "endless"}, dict.fromkeys(rows, _SOON))
+        await _expiry_of(store, "a/0999")
+        scans = [Scan("a/", "a0", 2, descending) for descending in (False, True)]
+        _same(await store.scan(scans), [[("a/0500x", "endless")]] * 2)
+        changes = [Change({"a/0998": "short"}, {}, {}), Change({"a/0999": None}, {"b/1": "x"}, {})]
+        _same(await store.write(changes), [False, True])
+
+    @_test
+    async def test_long_keys_keep_their_order(self, store: Store) -> None:
+        start = "a/" + random.Random(1).randbytes(3000).hex()  # it doesn't compress
+        rows = [(start + end, end) for end in ("", "1", "10", "2", "B", "a")]
+        await _put(store, dict(reversed(rows)))
+        scans = [Scan("a/", "a0", 3, False), Scan(start + "1", start + "a", 3, True)]
+        _same(await store.scan(scans), [rows[:3], rows[4:1:-1]])
+
+    @_test
     async def test_large_calls(self, store: Store) -> None:
         rows = {f"f{n % 20}/{n:012}": f"{n:100}" for n in range(20_000)}
         _same(await store.write([Change(dict.fromkeys(rows), {**rows}, {})]), [True])
@@ -260,15 +283,16 @@ class StoreContract:
 
     @_test
     async def test_history_keeps_the_latest_instants(self, store: Store) -> None:
-        async def minute_of(ctx: Context[Any]) -> list[object]:
-            return ["é", ctx.scheduled_at.minute]
+        async def nothing(ctx: Context[Any]) -> None:
+            pass
 
         store.keep = 3
         for minute in range(5):
-            await _replica(store, minute_of)(_tick(minute))
+            await _replica(store, nothing)(_tick(minute))
         history = await CronHandler(store=store).history()
-        _same([(run.task, run.result) for run in history], [(_TASK, ["é", m]) for m in (4, 3, 2)])
-        _same((await _replica(store, minute_of)(_tick(0)))[_TASK].status, "skipped")
+        kept = [(run.task, run.scheduled_at) for run in history]
+        _same(kept, [(_TASK, _tick(minute).at) for minute in (4, 3, 2)])
+        _same((await _replica(store, nothing)(_tick(0)))[_TASK].status, "skipped")
 
 
 def _replica(store: Store, fn: Callable[[Context[Any]], Awaitable[object]]) -> CronHandler[Any]:

@@ -1,6 +1,7 @@
 """Store calls for tests that have no event loop."""
 
 import asyncio
+import multiprocessing
 
 from cronroute.stores import Change
 
@@ -22,3 +23,14 @@ def add(store, times):
             added += (await store.write([change]))[0]
 
     asyncio.run(one_by_one())
+
+
+def in_processes(work, count):
+    """Call `work(number)` in forked processes at once, and check that each call returns."""
+    fork = multiprocessing.get_context("fork")
+    processes = [fork.Process(target=work, args=[n], daemon=True) for n in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * count

@@ -6,7 +6,15 @@ from uuid import uuid4
 import pytest
 
 from cronroute.errors import ValidationError
-from cronroute.stores import D1Store, KVStore, MemoryStore, PostgresStore, RedisStore, SQLiteStore
+from cronroute.stores import (
+    Change,
+    D1Store,
+    KVStore,
+    MemoryStore,
+    PostgresStore,
+    RedisStore,
+    SQLiteStore,
+)
 from cronroute.testing.contract import StoreContract
 from tests.servers import pgbouncer, redis_cluster, redis_sentinels, redis_server, valkey_server
 from tests.stores.stand_ins import D1Binding, KVBinding, run_without_waiting
@@ -150,3 +158,26 @@ def test_every_store_takes_keep(make):
     assert make(keep=7).keep == 7
     with pytest.raises(ValidationError, match="keep"):
         make(keep=0)
+
+
+def test_only_kv_says_that_it_is_not_atomic():
+    assert KVStore(KVBinding()).atomic is False
+    assert getattr(D1Store(D1Binding()), "atomic", True)
+
+
+@pytest.mark.parametrize(("kind", "binding"), [(D1Store, D1Binding), (KVStore, KVBinding)])
+def test_overlapping_invocations_of_a_worker_await_nothing_of_each_other(kind, binding):
+    """Each invocation is a loop here, since awaiting another loop's future raises."""
+    store = kind(binding())
+    loops = [asyncio.new_event_loop() for _ in range(3)]
+    calls = [
+        loop.create_task(store.write([Change({}, {f"f{n}/1": "x"}, {})]))
+        for n, loop in enumerate(loops)
+    ]
+    while not all(call.done() for call in calls):
+        for loop in loops:
+            loop.call_soon(loop.stop)
+            loop.run_forever()
+    for loop in loops:
+        loop.close()
+    assert [call.result() for call in calls] == [[True]] * 3

@@ -19,19 +19,20 @@ def test_the_number_of_queries_does_not_grow_with_the_call():
     assert binding.queries == 4 + 1 + 10
 
 
-def test_the_work_does_not_grow_with_the_table():
+@pytest.mark.parametrize(("ttl", "small"), [(3600, 10), (-1, 500)])
+def test_the_work_does_not_grow_with_the_table(ttl, small):
     def steps(size):
         binding, counted = D1Binding(), []
         store = D1Store(binding)
         rows = {f"a/{n:05}": "x" for n in range(size)}
-        asyncio.run(store.write([Change({}, rows, dict.fromkeys(list(rows)[::2], 3600))]))
+        asyncio.run(store.write([Change({}, rows, dict.fromkeys(list(rows)[::2], ttl))]))
         binding.database.set_progress_handler(lambda: counted.append(1), 1)
         asyncio.run(store.read(["a/00003"]))
         asyncio.run(store.scan([Scan("a/", "a0", 2, True), Scan("a/", "a0", 2, False)]))
         asyncio.run(store.write([Change({"a/00003": "x"}, {"a/00003": None, "b/1": "x"}, {})]))
         return len(counted)
 
-    assert steps(5000) < 1.1 * steps(10)
+    assert steps(5000) < 1.1 * steps(small)
 
 
 def test_a_failure_is_not_taken_for_an_empty_database():

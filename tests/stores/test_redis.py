@@ -86,6 +86,10 @@ def test_tls_is_used_and_verified(tmp_path):
             f"rediss://{HOST}:{port}?ssl_ca_certs={cert}",
             redis.asyncio.Redis(host=HOST, port=port, ssl=True, ssl_ca_certs=str(cert)),
         )
+        assert_share_a_store(
+            f"rediss://{HOST}:{port}?ssl_cert_reqs=none",
+            redis.asyncio.Redis(host=HOST, port=port, ssl=True, ssl_cert_reqs=None),
+        )
         with pytest.raises(StoreUnavailable, match="certificate verify failed"):
             get(new(f"valkeys://{HOST}:{port}"), "a/1")
 
@@ -125,6 +129,56 @@ def test_a_failure_names_the_server_and_not_the_password():
         with pytest.raises(StoreUnavailable, match=server.address) as failure:
             get(store, "a/1")
     assert "hunter2" not in "".join(traceback.format_exception(failure.value))
+
+
+def test_no_part_of_a_long_password_reaches_an_error():
+    password = "".join(f"Z{n:03}" for n in range(32))
+    with redis_server('rename-command AUTH ""', 'rename-command HELLO ""') as server:
+        provider = redis.UsernamePasswordCredentialProvider("me", password)
+        for target in (
+            f"redis://:{password}@{server.address}",
+            f"redis://{'u' * 122}:{password}@{server.address}?protocol=2",
+            redis.Redis(HOST, server.port, credential_provider=provider),
+        ):
+            with pytest.raises(StoreUnavailable, match="unknown command") as failure:
+                get(new(target), "a/1")
+            assert "Z0" not in "".join(traceback.format_exception(failure.value))
+    assert "Z0" not in links._without_secrets(f"no such login: {password[9:40]}...", [password])
+
+
+def lose(server, store, name):
+    assert server.client.delete(f"cronroute:{{{store.namespace}}}:{name}")
+
+
+def test_a_lease_ends_if_redis_evicts_its_expiry_time(server, caplog):
+    store = new(server.url)
+    put(store, "session:dead/alive", "1", ttl=30)
+    put(store, "a/1", "x")
+    lose(server, store, "expiry")
+    put(store, "session:new/alive", "1", ttl=30)  # so the key is there again
+    keys = ["session:dead/alive", "session:new/alive", "a/1"]
+    assert asyncio.run(store.read(keys)) == [None, "1", "x"]
+    assert asyncio.run(store.write([Change({keys[0]: None}, {"a/1": "y"}, {})])) == [True]
+    assert caplog.text.count(":expiry, which was evicted") == 1
+
+
+@pytest.mark.parametrize(("name", "left"), [("index", ["a/2", "a/3"]), ("rows", ["a/3"])])
+def test_scans_are_right_after_redis_evicts_one_key(server, caplog, name, left):
+    store = new(server.url)
+    put(store, "a/2", "x", ttl=30)
+    lose(server, store, name)
+    put(store, "a/3", "x")
+    assert asyncio.run(store.scan([Scan("a/", "a0", 9, False)])) == [[(key, "x") for key in left]]
+    assert f":{name}, which was evicted" in caplog.text
+
+
+def test_a_call_does_little_about_rows_that_expired_together(server):
+    store = new(server.url)
+    rows = {f"a/{n}": "x" for n in range(5000)}
+    asyncio.run(store.write([Change({}, rows, dict.fromkeys(rows, 0.001))]))
+    wait_until(lambda: get(store, "a/1") is None, "the rows to expire")
+    put(store, "b/1", "x")
+    assert server.client.hlen(f"cronroute:{{{store.namespace}}}:rows") == 4901
 
 
 def test_namespaces_are_data_and_never_collide(server):
@@ -219,7 +273,16 @@ def test_urls_and_clients_of_sentinels():
             url,
             redis.Sentinel(group.addresses, **options).master_for("main", decode_responses=True),
             redis.asyncio.Sentinel(group.addresses, **options).master_for("main"),
+            url + "&protocol=3",
         )
+        master = group.master().client
+        master.execute_command("ACL SETUSER app on >secret ~* +@all -@dangerous")
+        limited = new(url.replace(LOGIN, "app:secret@"))
+        with pytest.raises(StoreUnavailable, match=r"\+role"):
+            put(limited, "a/1", "x")
+        assert get(limited, "a/1") is None
+        master.execute_command("ACL SETUSER app +role")
+        put(limited, "a/1", "x")
         with pytest.raises(StoreUnavailable, match="No such master"):
             get(new(url.replace("/main", "/other")), "a/1")
         group.sentinels[0].stop()

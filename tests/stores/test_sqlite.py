@@ -5,12 +5,16 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.stores import Change, Scan, SQLiteStore, sqlite
+from cronroute.stores.sqlite import tables
 from tests.stores.calls import add, get, put
 
 forking = multiprocessing.get_context("fork")
@@ -77,6 +81,105 @@ def test_deleted_and_expired_rows_leave_the_file(tmp_path):
     with closing(sqlite3.connect(store.path)) as other:
         assert other.execute("SELECT * FROM cronroute").fetchall() == [("a/3", "x", None)]
         assert other.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+
+
+SESSION = "session:1/alive"
+
+
+def sql(store, statement, *parameters):
+    with closing(sqlite3.connect(store.path)) as other, other:
+        return other.execute(statement, parameters).fetchall()
+
+
+def step_the_wall_clock(store, seconds):
+    """To the store, this is the same as moving every stored time the other way."""
+    sql(store, "UPDATE cronroute SET expires = expires - ?", seconds)
+
+
+@pytest.mark.parametrize("step", [60, 86400 * 365, -3600])
+def test_a_step_of_the_wall_clock_changes_no_expiry(tmp_path, monkeypatch, step):
+    store, other = SQLiteStore(tmp_path / "cron.db"), SQLiteStore(tmp_path / "cron.db")
+    put(store, SESSION, "1", ttl=30)
+    step_the_wall_clock(store, step)
+    takeover = [Change({SESSION: None}, {"a/lease": "taken"}, {})]
+    assert asyncio.run(other.write(takeover)) == [False]
+    assert get(other, SESSION) == "1"
+    monkeypatch.setattr(tables, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 31))
+    assert get(other, SESSION) is None
+    assert asyncio.run(other.write(takeover)) == [True]
+
+
+@pytest.mark.parametrize(("step", "session"), [(5, "1"), (31, None), (-3600, None)])
+def test_after_a_restart_a_dead_session_lasts_no_longer_than_its_ttl(tmp_path, step, session):
+    store = SQLiteStore(tmp_path / "cron.db")
+    put(store, SESSION, "1", ttl=30)
+    put(store, "ids/1", "x", ttl=86400)
+    sql(store, "UPDATE cronroute_timers SET boot = 'an earlier one'")
+    step_the_wall_clock(store, step)
+    assert [get(store, SESSION), get(store, "ids/1")] == [session, "x"]
+
+
+def test_it_shares_a_file_with_a_version_that_knows_only_the_wall_clock(tmp_path):
+    store, now = SQLiteStore(tmp_path / "cron.db"), time.time()
+    sql(store, "CREATE TABLE cronroute (key TEXT PRIMARY KEY, value TEXT NOT NULL, expires REAL)")
+    sql(store, "INSERT INTO cronroute VALUES ('a/1', 'x', ?), ('a/2', 'x', ?)", now + 99, now - 1)
+    for _ in range(2):
+        assert [get(store, "a/1"), get(store, "a/2")] == ["x", None]
+        put(store, "a/3", "x", ttl=500)
+    ((expires,),) = sql(store, "SELECT expires FROM cronroute WHERE key = 'a/3'")
+    assert now + 499 < expires < time.time() + 501
+    sql(store, "UPDATE cronroute SET value = 'y', expires = ? WHERE key = 'a/3'", now - 1)
+    assert get(store, "a/3") is None
+
+
+def test_a_write_purges_only_some_of_the_rows_that_expired_together(tmp_path):
+    store, rows = SQLiteStore(tmp_path / "cron.db"), {f"a/{n}": "x" for n in range(1000)}
+    asyncio.run(store.write([Change({}, rows, dict.fromkeys(rows, 0.001))]))
+    time.sleep(0.01)
+    put(store, "b/1", None)
+    for table in ("cronroute", "cronroute_timers"):
+        assert sql(store, f"SELECT count(*) FROM {table}") == [(900,)]
+
+
+def test_a_commit_waits_for_the_disk(tmp_path):
+    store = SQLiteStore(tmp_path / "cron.db")
+    put(store, "a/1", "x")
+    assert store._file._connection.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
+
+
+def add_in_another_process(path):
+    code = (
+        "import sys; from cronroute.stores import SQLiteStore; from tests.stores.calls import add"
+    )
+    code += "; add(SQLiteStore(sys.argv[1]), 1)"
+    subprocess.run([sys.executable, "-c", code, path], check=True, cwd=Path(__file__).parents[2])
+
+
+@pytest.mark.parametrize("newcomer_first", [False, True])
+@pytest.mark.parametrize("pattern", ["cron.db", "cron.db*"])
+def test_a_deleted_file_becomes_one_store_again(tmp_path, caplog, pattern, newcomer_first):
+    store = SQLiteStore(tmp_path / "cron.db")
+    add(store, 10)
+    for path in tmp_path.glob(pattern):
+        path.unlink()
+    if newcomer_first:
+        add_in_another_process(store.path)
+    add(store, 1)
+    add_in_another_process(store.path)
+    assert get(store, "a/count") == str(2 + newcomer_first)
+    assert caplog.text.count("deleted or replaced") == 1
+
+
+def test_a_replaced_file_is_used_as_it_is(tmp_path, caplog):
+    store, backup = SQLiteStore(tmp_path / "cron.db"), SQLiteStore(tmp_path / "backup.db")
+    add(backup, 3)
+    backup.close()
+    add(store, 10)
+    backup.path.rename(store.path)
+    add(store, 1)
+    add_in_another_process(store.path)
+    assert get(store, "a/count") == "5"
+    assert "deleted or replaced" in caplog.text
 
 
 def test_the_path_is_resolved_once(tmp_path, monkeypatch):

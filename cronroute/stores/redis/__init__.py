@@ -1,31 +1,51 @@
 """A store in Redis or Valkey: standalone, Sentinel or Cluster."""
 
 import json
+import logging
+import math
+import time
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import quote
 
-from cronroute.errors import MissingDependency, ValidationError
+from cronroute.errors import MissingDependency
 from cronroute.runtime.arguments import count
 from cronroute.runtime.threads import Threads
-from cronroute.stores.protocol import DEFAULT_KEEP, Change, Scan
+from cronroute.stores.namespace import escape_namespace
+from cronroute.stores.protocol import DEFAULT_KEEP, Change, Scan, purge_limit
 from cronroute.stores.redis.scripts import READ, SCAN, WRITE
 
 _CONNECTIONS = 8
+_WARNING_GAP = 60  # seconds between two warnings about a lost key
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+log = logging.getLogger("cronroute")
 
 
 class RedisStore:
-    """For a fleet. Replicas of one app share a `namespace`, and no other app uses it."""
+    """A store in Redis or Valkey, for replicas on any number of machines.
+
+    It works from any thread or event loop, and after a fork. Making one connects to nothing. It
+    needs the `redis` extra.
+
+    Args:
+        url_or_client: A URL that starts with `redis://`, `rediss://` (TLS), `unix://`,
+            `redis+sentinel://` or `redis+cluster://`. Or a redis-py client, sync or asyncio.
+        namespace: Your app's name. Its replicas share it, and no other app on the server uses it.
+        keep: How many runs to keep in each task's history.
+
+    Raises:
+        ValidationError: An argument can't be used. The message never shows a password.
+        MissingDependency: redis-py isn't installed.
+
+    Example:
+        >>> RedisStore("redis://:secret@cache/0", namespace="shop")
+        RedisStore('redis://cache:6379/0', namespace='shop')
+    """
 
     any_loop = True
 
     def __init__(self, url_or_client: object, *, namespace: str, keep: int = DEFAULT_KEEP) -> None:
-        if not isinstance(namespace, str) or not namespace:
-            raise ValidationError(
-                "namespace must be your app's name, such as 'shop'. It keeps apps that share a"
-                " Redis from suppressing each other's tasks."
-            )
+        tag = escape_namespace(namespace, "Redis")
         self.namespace = namespace
         self.keep = count(keep, "keep")
         try:
@@ -35,11 +55,11 @@ class RedisStore:
                 "RedisStore needs redis-py. Install cronroute with its `redis` extra:"
                 ' pip install ".[redis]" in a clone.'
             ) from error
-        # One hash tag puts all three keys on one node of a cluster.
-        tag = quote(namespace, safe="", errors="surrogatepass")
+        # The braces are a hash tag, which puts all three keys on one node of a cluster.
         self._keys = [f"cronroute:{{{tag}}}:{name}" for name in ("rows", "index", "expiry")]
         self._link = link_to(url_or_client)
         self._threads = Threads(_CONNECTIONS)
+        self._warned_at: dict[str, float] = {}
 
     def __repr__(self) -> str:
         return f"RedisStore({self._link.name!r}, namespace={self.namespace!r})"
@@ -49,21 +69,37 @@ class RedisStore:
         self._link.close()
 
     async def read(self, keys: Sequence[str]) -> list[str | None]:
+        """Return each key's value, or None. See `Store.read`."""
         return await self._call(READ, keys)
 
     async def scan(self, scans: Sequence[Scan]) -> list[list[tuple[str, str]]]:
+        """Return the rows that each scan asks for. See `Store.scan`."""
         found = await self._call(SCAN, scans)
         return [list(zip(rows[::2], rows[1::2], strict=True)) if rows else [] for rows in found]
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
-        return await self._call(WRITE, changes)
+        """Make each change whose expectations hold, in one script. See `Store.write`."""
+        return await self._call(WRITE, changes, purge_limit(changes))
 
-    async def _call(self, script: str, items: Sequence[object]) -> list[Any]:
+    async def _call(self, script: str, items: Sequence[object], *more: int) -> list[Any]:
         if not items:
             return []
-        argument = _encode(list(items))
-        reply = await self._threads.run(
-            self._link.run, script, self._keys, argument, script is WRITE
-        )
-        results: list[Any] = json.loads(reply)
+        arguments = [len(self._keys), *self._keys, _encode(list(items)), *more]
+        reply = await self._threads.run(self._link.run, script, arguments, script is WRITE)
+        results: list[Any]
+        results, lost_key = json.loads(reply)
+        if lost_key:
+            self._warn_of_loss(lost_key)
         return results
+
+    def _warn_of_loss(self, key: str) -> None:
+        now = time.monotonic()
+        if now - self._warned_at.get(key, -math.inf) >= _WARNING_GAP:
+            self._warned_at[key] = now
+            log.warning(
+                "Redis at %s has lost the key %s, which was evicted or deleted. The store carries"
+                " on, but leases may have ended early and recent work may run again. Set"
+                " maxmemory-policy to noeviction.",
+                self._link.name,
+                key,
+            )

@@ -13,7 +13,7 @@ from typing import Any
 import redis
 from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode
-from redis.exceptions import MovedError, NoScriptError, ReadOnlyError
+from redis.exceptions import MovedError, NoPermissionError, NoScriptError, ReadOnlyError
 from redis.retry import Retry
 
 from cronroute.errors import StoreUnavailable
@@ -25,12 +25,14 @@ Settings = dict[str, Any]
 _REPLY_LIMIT = CALL_LIMIT - 1
 _CONNECT_LIMIT = 2
 _SENTINEL_LIMIT = 0.5
-_SENTINEL_REST = 5  # seconds for which a silent sentinel isn't asked, while enough others answer
+_SENTINEL_PAUSE = 5  # seconds for which a silent sentinel isn't asked, while enough others answer
 _ALL_REPLICAS_MS = 500
 _ONE_REPLICA_MS = 1500  # one that has just connected takes up to a second to start following
+_TELLING_LENGTH = 6  # this many characters of a password in a message are no coincidence
 
 
-def limited(settings: Settings, seconds: float = _REPLY_LIMIT) -> Settings:
+def with_limits(settings: Settings, seconds: float = _REPLY_LIMIT) -> Settings:
+    """The settings with no retries, and with time limits where they have none."""
     return {
         **settings,
         "socket_timeout": settings.get("socket_timeout") or seconds,
@@ -41,7 +43,7 @@ def limited(settings: Settings, seconds: float = _REPLY_LIMIT) -> Settings:
 
 
 def new_pool(settings: Settings) -> Any:
-    settings = limited(settings)
+    settings = with_limits(settings)
     secure = settings.pop("ssl", False)
     kind: Any = redis.SSLConnection if secure else redis.Connection
     if "path" in settings:
@@ -62,27 +64,31 @@ class Link:
         if pool := self._pool:
             pool.disconnect(inuse_connections=False)
 
-    def run(self, script: str, keys: list[str], argument: str, writes: bool) -> bytes:
+    def run(self, script: str, arguments: list[Any], writes: bool) -> bytes:
+        """Run a script. `arguments` are those of EVAL: the number of keys, the keys, the rest."""
         try:
             try:
-                return self._run(script, keys, argument, writes)
+                return self._run(script, arguments, writes)
             except (MovedError, ReadOnlyError):  # the wrong node, which did nothing
-                return self._run(script, keys, argument, writes)
+                return self._run(script, arguments, writes)
         except (redis.RedisError, redis.exceptions.RedisClusterException, OSError) as error:
-            problem = f"{type(error).__name__}: {error}"
-        for secret in filter(None, self._secrets):
-            problem = problem.replace(secret.decode() if type(secret) is bytes else secret, "***")
+            # What this machine says of a socket holds no password, even if it happens to match one.
+            secrets = [] if isinstance(error.__context__, OSError) else self._secrets
+            problem = f"{type(error).__name__}: {_without_secrets(str(error), secrets)}"
+        # Raised out here so that the first error, with its full text, isn't attached.
         raise StoreUnavailable(f"Can't use Redis at {self.name}. {problem}")
 
-    def _run(self, script: str, keys: list[str], argument: str, writes: bool) -> bytes:
-        pool = self._pool = self._pool or self._find(keys[0])
+    def _run(self, script: str, arguments: list[Any], writes: bool) -> bytes:
+        pool = self._pool = self._pool or self._find(arguments[1])
         connection = None
         try:
             connection = pool.get_connection()
+            if writes:
+                self._before_write(connection)
             try:
-                reply: bytes = _ask(connection, "EVALSHA", _sha(script), len(keys), *keys, argument)
+                reply: bytes = _ask(connection, "EVALSHA", _sha(script), *arguments)
             except NoScriptError:
-                reply = _ask(connection, "EVAL", script, len(keys), *keys, argument)
+                reply = _ask(connection, "EVAL", script, *arguments)
             if writes:
                 self._confirm(connection)
             return reply
@@ -98,11 +104,14 @@ class Link:
     def _find(self, key: str) -> Any:
         return new_pool(self._settings)
 
+    def _before_write(self, connection: Any) -> None:
+        """Raise if a write couldn't be confirmed afterwards."""
+
     def _confirm(self, connection: Any) -> None:
         """Raise if the write just made might not last."""
 
     def _forget(self) -> None:
-        """After a failure."""
+        """After a failure, drop whatever may be out of date."""
 
 
 class _MovingLink(Link):
@@ -121,6 +130,8 @@ class _MovingLink(Link):
 
 
 class ClusterLink(_MovingLink):
+    """To the node of a cluster that owns the store's slot, as redis-py finds it."""
+
     def __init__(
         self,
         name: str,
@@ -138,7 +149,7 @@ class ClusterLink(_MovingLink):
             startup_nodes=nodes,
             require_full_coverage=False,
             address_remap=self._remap,
-            **limited(self._settings, 1),
+            **with_limits(self._settings, 1),
         )
         with cluster:
             self._seen = [(node.host, node.port) for node in cluster.get_nodes()]
@@ -147,6 +158,8 @@ class ClusterLink(_MovingLink):
 
 
 class SentinelLink(_MovingLink):
+    """To the master that every sentinel names. redis-py's Sentinel believes the first to answer."""
+
     def __init__(
         self,
         name: str,
@@ -158,14 +171,31 @@ class SentinelLink(_MovingLink):
         super().__init__(name, settings)
         self._secrets += [sentinel.get("password") for sentinel in sentinels]
         self._service, self._master_host = service, master_host
-        self._sentinels: list[Any] = [
-            redis.Redis(connection_pool=new_pool(limited(sentinel, _SENTINEL_LIMIT)))
-            for sentinel in sentinels
-        ]
+        # redis-py 6.2 can't read a sentinel's answer in protocol 3.
+        pools = [new_pool(with_limits(s, _SENTINEL_LIMIT) | {"protocol": 2}) for s in sentinels]
+        self._sentinels: list[Any] = [redis.Redis(connection_pool=pool) for pool in pools]
+        self._may_confirm = False
         self._silent_until = [0.0] * len(sentinels)
 
     def _locate(self, key: str) -> Address:
         return self._agreed_master()
+
+    def _before_write(self, connection: Any) -> None:
+        if self._may_confirm:
+            return
+        try:
+            _ask(connection, "ROLE")
+            _ask(connection, "WAIT", 0, 1)
+        except NoPermissionError:
+            raise NoPermissionError(
+                "Under Sentinel, the store confirms each write with ROLE and WAIT. Allow them with"
+                " ACL SETUSER <name> +role +wait. Nothing was written."
+            ) from None
+        self._may_confirm = True
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._may_confirm = False  # the next master has rules of its own
 
     def _confirm(self, connection: Any) -> None:
         # A replaced master takes writes for some seconds more, and then discards them. A write is
@@ -197,11 +227,22 @@ class SentinelLink(_MovingLink):
                     views.append(sentinel.sentinel_master(self._service))
                 except redis.RedisError as error:
                     problem = str(error)
-                    self._silent_until[number] = time.monotonic() + _SENTINEL_REST
+                    self._silent_until[number] = time.monotonic() + _SENTINEL_PAUSE
         if 2 * len(views) < len(self._sentinels):
             self._silent_until = [0.0] * len(self._sentinels)
             raise redis.ConnectionError(f"Too few sentinels answered. {problem}")
         return views
+
+
+def _without_secrets(message: str, secrets: list[Any]) -> str:
+    """A server that refuses a login may quote it, cut short. Redis does so after these words."""
+    message = message.partition(", with args beginning with")[0]
+    for secret in filter(None, secrets):
+        text = secret.decode(errors="replace") if isinstance(secret, bytes) else str(secret)
+        size = min(len(text), _TELLING_LENGTH)
+        if any(text[at : at + size] in message for at in range(len(text) - size + 1)):
+            return "The details are left out, as they hold a part of the password."
+    return message
 
 
 def _ask(connection: Any, *command: object) -> Any:

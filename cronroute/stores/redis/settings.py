@@ -33,6 +33,7 @@ _IGNORED = {*signature(redis.Redis).parameters, "timeout"}
 
 
 def link_to(target: object) -> Link:
+    """The link for a URL or a client. It connects to nothing yet."""
     if isinstance(target, str):
         return _from_url(target.strip())
     if isinstance(target, redis.RedisCluster | redis.asyncio.RedisCluster):
@@ -124,6 +125,9 @@ def _of_pool(pool: Any) -> Settings:
 
 
 def _carried(given: Settings, connection_class: type | None = None) -> Settings:
+    """The settings that the store's own connections take over."""
+    if given.get("ssl_cert_reqs", "") is None:  # unlike any other None, this isn't the default
+        given = {**given, "ssl_cert_reqs": "none"}
     secure = given.get("ssl") or issubclass(
         connection_class or object, redis.SSLConnection | redis.asyncio.SSLConnection
     )
