@@ -22,7 +22,7 @@ from cronroute.stores import PostgresStore
 from tests.servers import postgres_server
 
 SIZE = 1000
-LEAD = 5  # seconds for DBOS to store its schedules and load them, which it does each second
+LEAD = 15  # seconds for DBOS to store its schedules and load them, which it does each second
 PATIENCE = 120
 SUCCEEDED = "SELECT count(*) FROM dbos.workflow_status WHERE status = 'SUCCESS'"
 

@@ -86,11 +86,10 @@ class RedisStore:
             return []
         arguments = [len(self._keys), *self._keys, _encode(list(items)), *more]
         reply = await self._threads.run(self._link.run, script, arguments, script is WRITE)
-        results: list[Any]
         results, lost_key = json.loads(reply)
         if lost_key:
             self._warn_of_loss(lost_key)
-        return results
+        return list(results)
 
     def _warn_of_loss(self, key: str) -> None:
         now = time.monotonic()

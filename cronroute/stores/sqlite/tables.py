@@ -99,11 +99,12 @@ def write(connection: Connection, changes: Sequence[Change]) -> list[bool]:
         for key, value in change.put.items()
     ]
     puts = [row for row in rows if row[1] is not None]
-    for statement, items in [
+    steps: list[tuple[str, Sequence[object]]] = [
         (_DELETE, [key for key, value, _ in rows if value is None]),
         (_PUT, puts),
         (_START_TIMERS, [(key, ttl) for key, _, ttl in puts if ttl is not None]),
-    ]:
+    ]
+    for statement, items in steps:
         if items:
             source, parameters = sql.each_of(items)
             connection.execute(statement.format(items=source), parameters)
