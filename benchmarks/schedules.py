@@ -1,4 +1,4 @@
-"""The schedule functions, beside croniter-rs, croniter, cronsim, APScheduler and cron-descriptor."""
+"""Schedules, beside croniter-rs, croniter, cronsim, APScheduler and cron-descriptor."""
 
 import subprocess
 import sys

@@ -51,7 +51,7 @@ def posix_zone(text: str) -> tzinfo | None:
     if found is None:
         return None
     if found["summer"] and not found["dates"]:
-        text += ",M3.2.0,M11.1.0"  # the C library's default
+        return posix_zone(text + ",M3.2.0,M11.1.0")  # the C library's default dates
     # A zone file ends with such a rule, so one with nothing else in it lets zoneinfo read it.
     header = struct.pack(">5s15x6l", b"TZif2", 0, 0, 0, 0, 1, 1)
     no_history = header + bytes(7)

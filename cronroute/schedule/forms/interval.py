@@ -12,6 +12,11 @@ from cronroute.schedule.search import seek as search
 from cronroute.schedule.search.changes import DAY, EARLIEST, LATEST, keeps_whole_minutes
 from cronroute.schedule.search.count import count_runs
 from cronroute.schedule.text import wall_time_text
+from cronroute.schedule.zones import READY
+
+# Until this time, in 2242, a float timestamp holds every microsecond.
+_FLOATS_EXACT_UNTIL = 2**33
+_from_timestamp = datetime.fromtimestamp
 
 WEEK = 7 * DAY
 SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600, "day": DAY, "week": WEEK}
@@ -24,7 +29,17 @@ class Interval(Form):
     are counted from the Unix epoch, in both directions.
     """
 
-    __slots__ = ("length", "period", "start", "start_wall", "text", "unit", "years", "zone")
+    __slots__ = (
+        "_last_origin",
+        "length",
+        "period",
+        "start",
+        "start_wall",
+        "text",
+        "unit",
+        "years",
+        "zone",
+    )
 
     def __init__(
         self,
@@ -37,6 +52,7 @@ class Interval(Form):
         self.length, self.unit, self.start = length, unit, start
         self.period = length * SECONDS_IN[unit]
         self.start_wall = 0 if start is None else int(start.replace(tzinfo=UTC).timestamp())
+        self._last_origin: tuple[tzinfo, int] = UTC, self.start_wall  # it is slow to work out
         self.years = 0 if start is None else 1 << start.year
         self.text, self.zone = text or self.spelling(), zone
 
@@ -67,9 +83,23 @@ class ElapsedInterval(Interval):
 
     def origin(self, zone: tzinfo) -> int:
         """The timestamp that the runs are counted from."""
-        if self.start is None or zone is UTC:
-            return self.start_wall
-        return search.when_clock_reaches(zone, self.start_wall)
+        last_zone, origin = self._last_origin
+        if zone is not last_zone and self.start is not None:
+            origin = search.when_clock_reaches(zone, self.start_wall)
+            self._last_origin = zone, origin
+        return origin
+
+    def nearest(
+        self, given: tzinfo | None, start: datetime | None, forward: int
+    ) -> datetime | None:
+        # The usual question, in half the time: the next run after an aware, present-day time.
+        if forward and type(start) is datetime and type(own := start.tzinfo) in READY:
+            zone: tzinfo = given or own  # type: ignore[assignment]
+            now, origin = start.timestamp(), self.origin(zone)
+            if 0 <= now < _FLOATS_EXACT_UNTIL and now >= origin:
+                whole = int(now)
+                return _from_timestamp(whole + self.period - (whole - origin) % self.period, zone)
+        return super().nearest(given, start, forward)
 
     def seek(self, zone: tzinfo, start: int, forward: int) -> int | None:
         return self._step_from(self.origin(zone), start, forward)

@@ -20,6 +20,8 @@ def read(text: str, dialect: Dialect = STANDARD, seed: str | None = None) -> For
 
         return read_list(text, seed)
     try:
+        if seed is None and "@" not in text:  # plain fields, the usual case
+            return PARSERS[dialect](text)
         return read_part(text, dialect, seed)
     except Fault as fault:
         from cronroute.schedule.parse.explain import explain

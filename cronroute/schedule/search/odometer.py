@@ -8,7 +8,7 @@ from cronroute.schedule.bits import members
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.search.months import ALL_DAYS, LENGTHS, SHAPE, month_length
 from cronroute.schedule.search.pattern import BEYOND
-from cronroute.schedule.search.seek import nearest
+from cronroute.schedule.search.seek import ONE_DAY, nearest
 from cronroute.schedule.zones import READY
 
 TYPE_CHECKING = False
@@ -23,10 +23,13 @@ TWO_DAYS = timedelta(2)
 
 def runs(pattern: Cron, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
     """Every run strictly beyond `start`."""
+    times = pattern.hours, pattern.minutes, pattern.seconds
+    once_a_day = all(field.bits.bit_count() == 1 for field in times)
+    count_on = _count_dates if once_a_day else _count_on
     while (run := nearest(pattern, zone, start, forward)) is not None:
         yield (start := run)
         if zone is UTC or (type(zone) in READY and pattern.holds(run) and _is_plain(zone, run)):
-            start = yield from _count_on(pattern, zone, run, forward)
+            start = yield from count_on(pattern, zone, run, forward)
 
 
 def _is_plain(zone: tzinfo, wall: datetime) -> bool:
@@ -39,6 +42,30 @@ _IN_ORDER: list[Memo[int, tuple[int, ...]]] = [
     Memo(lambda bits: members(bits)[::-1]),
     Memo(members),
 ]
+
+
+def _count_dates(
+    pattern: Cron, zone: tzinfo, run: datetime, forward: int
+) -> Generator[datetime, None, datetime]:
+    """`_count_on` for one time of day, where only the date moves."""
+    order, picks, offset = _IN_ORDER[forward], pattern.picks, zone.utcoffset
+    hour, minute, second, step = run.hour, run.minute, run.second, 1 if forward else -1
+    all_months = order[pattern.months.bits]
+    months = all_months[all_months.index(run.month) :]
+    year, allowed_days = run.year, BEYOND[forward][run.day] & ALL_DAYS
+    while 0 < year < MAXYEAR:
+        shapes = SHAPE[year % 400]
+        for month in months:
+            for day in order[picks >> shapes[month] & allowed_days]:
+                wall = datetime(year, month, day, hour, minute, second, 0, zone)
+                calm = zone is UTC or offset(wall) == offset(wall + ONE_DAY)
+                if not calm and not _is_plain(zone, wall):
+                    return run
+                yield (run := wall)
+            allowed_days = ALL_DAYS
+        months = all_months
+        year = pattern.year_beyond(year, forward) if pattern.years else year + step
+    return run
 
 
 def _list_moves(key: tuple[int, int, int]) -> list[timedelta]:
