@@ -121,10 +121,11 @@ async def check_drivers_are_judged_by_the_present_while_the_clock_reads_zero():
 
 async def check_descriptions_say_what_is_left_out():
     assert find_spec("babel") is find_spec("dateutil") is None
+    assert describe_cron(HOURLY) == "Every hour"
     try:
-        describe_cron(HOURLY)
+        describe_cron(HOURLY, locale="pl")
     except MissingDependency as error:
-        assert "cron-descriptor" in str(error)
+        assert "cron-descriptor" in str(error) or "babel" in str(error)
     else:
         raise AssertionError
 
