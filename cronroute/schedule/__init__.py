@@ -1,6 +1,5 @@
 """Schedules: pure functions of text and time."""
 
-from cronroute.schedule.binding import bind_schedule, needs_seed
 from cronroute.schedule.core import (
     Schedule,
     describe_cron,
@@ -12,7 +11,17 @@ from cronroute.schedule.core import (
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from cronroute.schedule.binding import bind_schedule, needs_seed
     from cronroute.schedule.core import Expression as Expression
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("bind_schedule", "needs_seed"):  # only a handler needs these
+            from cronroute.schedule import binding
+
+            return getattr(binding, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "Schedule",

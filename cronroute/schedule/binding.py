@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import tzinfo
+from weakref import WeakValueDictionary
 
 from cronroute.schedule.core import parse_cron, text_of
 from cronroute.schedule.parse.reader import has_hashed_field
@@ -11,12 +12,10 @@ from cronroute.schedule.zones import resolve_zone
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from weakref import WeakValueDictionary
-
     from cronroute.schedule.core import Expression
 
 # The schedules that tasks hold. It has no limit to outgrow, and forgets each when its tasks go.
-_in_use: WeakValueDictionary[tuple[str, str, int], Schedule] | None = None
+_in_use: WeakValueDictionary[tuple[str, str, int], Schedule] = WeakValueDictionary()
 
 
 def bind_schedule(
@@ -38,11 +37,6 @@ def bind_schedule(
         InvalidCron: If the expression can't be read.
         ValidationError: If a zone is unknown, or `timezone` isn't the expression's own zone.
     """
-    global _in_use
-    if _in_use is None:
-        from weakref import WeakValueDictionary  # `next_run` alone shouldn't pay for this import
-
-        _in_use = WeakValueDictionary()
     if timezone is not None or not isinstance(expr, Schedule):
         expr = parse_cron(expr, timezone=timezone, seed=seed if needs_seed(expr) else None)
     form, zone = expr._form, expr._zone or resolve_zone(default_zone)

@@ -80,9 +80,9 @@ class Schedule:
 
         Example:
             >>> from cronroute import parse_cron
-            >>> runs = parse_cron("@every 9h").between(datetime(2027, 1, 1), datetime(2027, 1, 2))
+            >>> runs = parse_cron("@every 8h").between(datetime(2027, 1, 1), datetime(2027, 1, 2))
             >>> [f"{run:%H:%M}" for run in runs]
-            ['03:00', '12:00', '21:00']
+            ['00:00', '08:00', '16:00']
         """
         zone, start = place(start, self._zone)
         # Distances from the epoch, as Python takes both copies of a repeated time to be equal.

@@ -190,6 +190,7 @@ def test_equality(a, b, equal):
         (BERLIN + "@daily; TZ=UTC @hourly", "timezone", "TZ=UTC @hourly", "one zone"),
         ("0 9 * * * run --now", None, "run --now", "remove"),
         (" * * * ", None, "* * *", "needs 5"),
+        ("rate(2 days)", None, "rate(2 days)", "@every 48h"),
         ("@every 90", "interval", "90", "90m"),
         ("@every -5m", "interval", "-5m", "90m"),
         ("@every 0s", "interval", "0s", "1 second"),
@@ -309,6 +310,22 @@ def test_hashed_values_are_spread_over_their_whole_range():
     assert max(schedule.days for schedule in picks) == (28,)
 
 
+def test_a_hashed_weekday_is_not_taken_for_quartzs():
+    assert all(is_valid_cron("0 H 9 ? * H(MON-FRI)", seed=seed) for seed in "abcdefgh")
+
+
+def test_the_shortest_gap_of_a_list_agrees_with_its_runs():
+    rng = random.Random(8)
+    for _ in range(12):
+        times = [
+            f"{rng.randrange(60)} {rng.randrange(24)},{rng.randrange(24)} * * {day}"
+            for day in "*12"
+        ]
+        schedule = parse_cron([*times, f"@every {rng.choice([7, 21, 28])}h"])
+        runs = schedule.between(datetime(2027, 1, 1), datetime(2027, 1, 20))
+        assert schedule.shortest_gap() == min(b - a for a, b in pairwise(runs)), schedule
+
+
 def test_h_needs_a_seed():
     with pytest.raises(InvalidCron, match="seed="):
         parse_cron("H * * * *")
@@ -352,6 +369,9 @@ def test_fingerprints_never_change(text, fingerprint):
         ("@every 2w from 2027-01-04T09:00:30", False, timedelta(14)),
         ("30 8 * * *; 10 31 8 * * MON; 30 8 1 * *", False, timedelta(seconds=70)),
         ("@at 2027-06-01", True, None),
+        ("@every 90m; 10 0 * * *", True, timedelta(minutes=10)),
+        ("@every 10007s; @every 10009s; @every 10037s", False, timedelta(seconds=1)),
+        ("@every 10006s; */2 * * * * *", False, timedelta(seconds=2)),
     ],
 )
 def test_whole_minutes_and_the_shortest_gap(text, whole, gap):

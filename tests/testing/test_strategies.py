@@ -121,3 +121,19 @@ def test_without_hypothesis_the_error_names_the_extra():
         "except MissingDependency as error: print(error)"
     )
     assert '".[testing]"' in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+@SEEDED
+@given(schedules(seconds=True, intervals=True, one_offs=True, lists=True, hashed=True))
+def test_every_form_has_a_run_and_reads_back(schedule):
+    run = schedule.next(datetime(1999, 1, 1, tzinfo=UTC))
+    assert schedule.matches(run)
+    assert parse_cron(str(schedule)) == schedule
+
+
+@pytest.mark.parametrize(
+    ("option", "mark"),
+    [("intervals", "w from"), ("one_offs", "@at"), ("lists", "; "), ("hashed", "H(")],
+)
+def test_each_form_is_given_when_asked_for(option, mark):
+    assert mark in smallest(cron_expressions(**{option: True}), lambda text: mark in text)

@@ -47,11 +47,14 @@ from cronroute.schedule.text import quote
 # Morocco's and Palestine's changes follow Ramadan, and are listed up to 2087.
 YEARS = range(PRESENT[0], 2118)
 # Work that compares every pair is done for at most this many triggers.
-FEW = 250
+MOST_TO_PAIR = 250
 
 
-class Trigger(NamedTuple):
-    """Sets of values. Each of the last three holds all of its days, so it needs only one."""
+class Candidate(NamedTuple):
+    """A trigger before it is written out: each field's values, as bits.
+
+    `days`, `weekdays` and any one of `terms` each hold all of its dates, so it needs only one.
+    """
 
     seconds: int
     minutes: int
@@ -68,7 +71,7 @@ def propose_triggers(schedules: Iterable[Schedule], dialect: str, limit: int | N
     if limit is not None and (type(limit) is not int or limit < 1):
         raise ValidationError(f"limit is a whole number above 0, or None, not {quote(limit)}.")
     has_seconds = "second" in target.layouts[-1]
-    found: set[Trigger] = set()
+    found: set[Candidate] = set()
     for schedule in dict.fromkeys(schedules):
         for trigger in _triggers_for(schedule, target):
             if trigger.seconds != 1 and not has_seconds:
@@ -79,9 +82,9 @@ def propose_triggers(schedules: Iterable[Schedule], dialect: str, limit: int | N
             found.add(trigger)
 
     triggers = _join_alike(found)
-    while limit is not None and len(triggers) > max(limit, FEW):
+    while limit is not None and len(triggers) > max(limit, MOST_TO_PAIR):
         triggers = sorted({_merge(*triggers[i : i + 2]) for i in range(0, len(triggers), 2)})
-    if len(triggers) <= FEW:
+    if len(triggers) <= MOST_TO_PAIR:
         triggers = _merge_cheapest(_drop_covered(triggers, target), target, limit)
         triggers = _drop_covered(triggers, target)
     triggers.sort(key=lambda trigger: -_wake_ups(trigger, target))
@@ -115,7 +118,7 @@ def _simple_forms(part: Form, zone: tzinfo) -> list[tuple[Form, tzinfo]]:
     return [(by_date, zone), (by_weekday, zone)]
 
 
-def _triggers_for(schedule: Schedule, dialect: Dialect) -> Iterator[Trigger]:
+def _triggers_for(schedule: Schedule, dialect: Dialect) -> Iterator[Candidate]:
     own_zone = schedule.timezone or UTC
     forms = [simple for part in schedule._form.parts for simple in _simple_forms(part, own_zone)]
     for form, zone in forms:
@@ -128,7 +131,11 @@ def _triggers_for(schedule: Schedule, dialect: Dialect) -> Iterator[Trigger]:
                     by_hour[hour, in_hour] |= days
         for (hour, in_hour), days in by_hour.items():
             if days := days & inner_days(YEARS):
-                yield Trigger(*_seconds_and_minutes(in_hour, unit), 1 << hour, *_fit(days, dialect))
+                yield Candidate(
+                    *_seconds_and_minutes(in_hour, unit),
+                    1 << hour,
+                    *_fields_that_hold(days, dialect),
+                )
 
 
 @lru_cache(256)
@@ -165,7 +172,7 @@ def _term_picks(dialect: Dialect) -> list[int]:
 
 
 @lru_cache(1024)
-def _fit(days: int, dialect: Dialect) -> tuple[int, int, int, int]:
+def _fields_that_hold(days: int, dialect: Dialect) -> tuple[int, int, int, int]:
     """The months, days and weekdays that these days touch, and the terms that hold them all."""
 
     def shared(picks: int, months: int = ALL_MONTHS) -> int:
@@ -188,7 +195,7 @@ def _day_fields(days: int, weekdays: int, terms: int, dialect: Dialect) -> tuple
     return min(((day_picks(d) & weekday_picks(w)).bit_count(), d, w) for d, w in ways)
 
 
-def _wake_ups(trigger: Trigger, dialect: Dialect) -> int:
+def _wake_ups(trigger: Candidate, dialect: Dialect) -> int:
     """How often it fires, on a scale that serves only for comparing."""
     count = _day_fields(*trigger[4:], dialect)[0]
     for bits in trigger[:4]:
@@ -196,21 +203,21 @@ def _wake_ups(trigger: Trigger, dialect: Dialect) -> int:
     return count
 
 
-def _text(trigger: Trigger, dialect: Dialect) -> str:
+def _text(trigger: Candidate, dialect: Dialect) -> str:
     _, days, weekdays = _day_fields(*trigger[4:], dialect)
     return write_bits([*trigger[:3], days, trigger.months, weekdays, 0], dialect, False, None)
 
 
-def _merge(a: Trigger, b: Trigger | None = None) -> Trigger:
+def _merge(a: Candidate, b: Candidate | None = None) -> Candidate:
     b = b or a
     values = (x | y for x, y in zip(a[:6], b[:6], strict=True))
-    return Trigger._make((*values, a.terms & b.terms))
+    return Candidate._make((*values, a.terms & b.terms))
 
 
-def _join_alike(triggers: Iterable[Trigger]) -> list[Trigger]:
+def _join_alike(triggers: Iterable[Candidate]) -> list[Candidate]:
     """Join those that differ in one field of the time or in the month, which adds no wake-up."""
     for field in (2, 1, 0, 3):
-        groups: dict[tuple[int, ...], Trigger] = {}
+        groups: dict[tuple[int, ...], Candidate] = {}
         for trigger in triggers:
             rest = trigger[:field] + trigger[field + 1 :]
             groups[rest] = _merge(trigger, groups.get(rest))
@@ -218,11 +225,13 @@ def _join_alike(triggers: Iterable[Trigger]) -> list[Trigger]:
     return sorted(triggers)
 
 
-def _merge_cheapest(triggers: list[Trigger], dialect: Dialect, limit: int | None) -> list[Trigger]:
+def _merge_cheapest(
+    triggers: list[Candidate], dialect: Dialect, limit: int | None
+) -> list[Candidate]:
     """Merge the pair that adds fewest wake-ups, while that is free or there are too many."""
     left = {trigger: _wake_ups(trigger, dialect) for trigger in triggers}
 
-    def offer(a: Trigger, b: Trigger) -> tuple[int, Trigger, Trigger]:
+    def offer(a: Candidate, b: Candidate) -> tuple[int, Candidate, Candidate]:
         return _wake_ups(_merge(a, b), dialect) - left[a] - left[b], a, b
 
     offers = sorted(offer(a, b) for a, b in combinations(left, 2))
@@ -240,7 +249,7 @@ def _merge_cheapest(triggers: list[Trigger], dialect: Dialect, limit: int | None
     return sorted(left)
 
 
-def _drop_covered(triggers: list[Trigger], dialect: Dialect) -> list[Trigger]:
+def _drop_covered(triggers: list[Candidate], dialect: Dialect) -> list[Candidate]:
     """Leave out each trigger that the others cover between them, the busiest first."""
     unit = 60 if all(trigger.seconds == 1 for trigger in triggers) else 1
     tables = {}

@@ -74,22 +74,22 @@ def _rotate(times: int, minutes: int) -> int:
 def _clock(
     pattern: Pattern, zone: tzinfo, years: range, days: int, times: int
 ) -> tuple[int, object]:
-    """An offset to count from, and what else about the zone shows in the runs, if anything."""
-    survey = _survey(zone, years)
+    """The zone's share of the key: an offset, and its clock changes if they affect the runs."""
+    facts = _zone_facts(zone, years)
     # Where each day is alike, a change shows only if it moves the times off themselves.
     if (
         pattern.follows_clock
         and not pattern.years
         and days == _INNER[years]
-        and all(size % 60 == 0 and _rotate(times, size // 60) == times for size in survey.sizes)
+        and all(size % 60 == 0 and _rotate(times, size // 60) == times for size in facts.sizes)
     ):
-        return survey.first_offset, None
-    used = {offset for offset, window, when in survey.stretches if times & window and days & when}
-    may_meet = pattern.follows_clock and times & survey.touched_times and days & survey.touched_days
-    kind_shows = bool(may_meet) and _meets_change(pattern, zone, years)
-    if len(used) == 1 and not kind_shows and (only := used.pop()) is not None:
+        return facts.first_offset, None
+    used = {offset for offset, window, when in facts.stretches if times & window and days & when}
+    may_meet = pattern.follows_clock and times & facts.touched_times and days & facts.touched_days
+    following_matters = bool(may_meet) and _meets_change(pattern, zone, years)
+    if len(used) == 1 and not following_matters and (only := used.pop()) is not None:
         return only, None
-    return survey.first_offset, (survey.shifts, kind_shows)
+    return facts.first_offset, (facts.shifts, following_matters)
 
 
 def _meets_change(pattern: Pattern, zone: tzinfo, years: range) -> bool:
@@ -104,7 +104,7 @@ def _meets_change(pattern: Pattern, zone: tzinfo, years: range) -> bool:
     return False
 
 
-class _Survey:
+class _ZoneFacts:
     """What `_clock` needs to know of a zone in those years."""
 
     def __init__(self, zone: tzinfo, years: range) -> None:
@@ -125,4 +125,4 @@ class _Survey:
             self.touched_days |= span(start // DAY, (end - 1) // DAY)
 
 
-_survey = per_zone(_Survey, 1024)
+_zone_facts = per_zone(_ZoneFacts, 1024)

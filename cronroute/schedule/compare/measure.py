@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import tzinfo
-from functools import reduce
-from itertools import pairwise
-from operator import or_
+from functools import lru_cache
 
 from cronroute.schedule.bits import lowest, span
 from cronroute.schedule.compare.timetable import (
-    Timetable,
-    inner_days,
+    every,
     timetable,
     whole_minutes,
     years_to_compare,
@@ -35,12 +32,12 @@ def count_shared_once(form: Form, zone: tzinfo, first: int, last: int) -> int:
     first_day, first_bit = divmod(-((origin - first) // unit), width)  # rounded up
     last_day, last_bit = divmod((last - origin) // unit, width)
     total = 0
-    for days, times in _by_day(timetable(form, zone, years, unit), span(first_day, last_day)):
-        total += len(days) * times.bit_count()
-        if days[0] == first_day:
-            total -= (times & (1 << first_bit) - 1).bit_count()
-        if days[-1] == last_day:
-            total -= (times >> last_bit + 1).bit_count()
+    for day, times, _ in _each_day(form, zone, years, unit, range(first_day, last_day + 1)):
+        if day == first_day:
+            times &= -1 << first_bit
+        if day == last_day:
+            times &= span(0, last_bit)
+        total += times.bit_count()
     return total
 
 
@@ -51,29 +48,68 @@ def shortest_gap(form: Form, zone: tzinfo) -> int | None:
     years = years_to_compare([form])
     years = range(years.start, years.stop + 28)  # the rarest dates come once in 28 years
     unit = 60 if whole_minutes(form, zone, years) else 1
-    gaps, first_and_last = [], []
-    for days, times in _by_day(timetable(form, zone, years, unit), inner_days(years)):
-        if times.bit_count() > 1:
-            zeros_between_runs = bin(times)[2:].split("1")[1:-1]
-            gaps.append(min(map(len, zeros_between_runs)) + 1)
-        first, last = lowest(times), times.bit_length() - 1
-        first_and_last += [(day * DAY // unit + first, day * DAY // unit + last) for day in days]
-    first_and_last.sort()
-    gaps += [later[0] - earlier[1] for earlier, later in pairwise(first_and_last)]
-    return min(gaps) * unit if gaps else None
+    origin, width = year_start(years[0]), DAY // unit
+    days = range((year_start(years[1]) - origin) // DAY, (year_start(years[-1]) - origin) // DAY)
+    shortest = no_gap = days.stop * width
+    previous_run = -no_gap
+    first_time: dict[object, int] = {}  # for each kind of day met so far
+    for day, times, kind in _each_day(form, zone, years, unit, days):
+        if kind not in first_time:
+            first_time[kind] = lowest(times)
+            if _has_gap_below(times, min(shortest, width)):
+                shortest = min(map(len, bin(times).split("1")[1:-1])) + 1  # zeros between ones
+        shortest = min(shortest, day * width + first_time[kind] - previous_run)
+        previous_run = day * width + times.bit_length() - 1
+        if shortest == 1:
+            break
+    return None if shortest == no_gap else shortest * unit
 
 
-def _by_day(table: Timetable, wanted_days: int) -> Iterator[tuple[list[int], int]]:
-    """Groups of days that are alike, each with all of its times. No day is in two groups."""
-    all_times = list(table)
-    rows_of_day = defaultdict(list)
-    for row, days in enumerate(table.values()):
-        digits = bin(days & wanted_days)[:1:-1]
-        day = -1
-        while (day := digits.find("1", day + 1)) >= 0:
-            rows_of_day[day].append(row)
-    groups = defaultdict(list)
-    for day in sorted(rows_of_day):
-        groups[tuple(rows_of_day[day])].append(day)
-    for rows, alike in groups.items():
-        yield alike, reduce(or_, (all_times[row] for row in rows))
+def _has_gap_below(times: int, limit: int) -> bool:
+    """Whether two of the times are less than `limit` apart."""
+    soon_after, reach = times << 1, 1  # the times from 1 to `reach` after any run
+    while reach < limit - 1:
+        step = min(reach, limit - 1 - reach)
+        soon_after |= soon_after << step
+        reach += step
+    return limit > 1 and bool(times & soon_after)
+
+
+def _each_day(
+    form: Form, zone: tzinfo, years: range, unit: int, days: range
+) -> Iterator[tuple[int, int, object]]:
+    """Each day that has runs, its times, and a key that it shares only with days like it.
+
+    Real-time intervals are worked out day by day. Their timetables can have a row for every day,
+    and a list of them would fill the memory.
+    """
+    origin, width, wanted = year_start(years[0]), DAY // unit, span(days[0], days[-1])
+    intervals = [part for part in form.parts if isinstance(part, ElapsedInterval)]
+    starts = [(each.origin(zone) - origin, each.period, each.start) for each in intervals]
+    from_midnight = [every(each.period // unit, 0, width) for each in intervals]
+    row_times: list[int] = []
+    rows_of_day: dict[int, tuple[int, ...]] = defaultdict(tuple)
+    for part in {*form.parts} - {*intervals}:
+        for times, own_days in timetable(part, zone, years, unit).items():
+            digits, day = bin(own_days & wanted)[:1:-1], -1
+            while (day := digits.find("1", day + 1)) >= 0:
+                rows_of_day[day] += (len(row_times),)
+            row_times.append(times)
+
+    @lru_cache(64)
+    def times_of(rows: tuple[int, ...], first_runs: tuple[int, ...]) -> int:
+        times = 0
+        for row in rows:
+            times |= row_times[row]
+        for pattern, first_run in zip(from_midnight, first_runs, strict=True):
+            times |= pattern << first_run // unit
+        return times & span(0, width - 1)
+
+    def first_run_on(day: int, start: int, period: int, has_start: object) -> int:
+        ahead = start - day * DAY
+        return min(DAY, ahead if has_start and ahead > 0 else ahead % period)
+
+    for day in days:
+        kind = rows_of_day[day], tuple([first_run_on(day, *start) for start in starts])
+        if times := times_of(*kind):
+            yield day, times, kind

@@ -164,7 +164,7 @@ def timetable(
     return table
 
 
-def _every(step: int, first: int, end: int) -> int:
+def every(step: int, first: int, end: int) -> int:
     """The set of first, first + step, ... that are at least 0 and below `end`."""
     first = max(first, first % step)
     return span(first, end - 1, step) if first < end else 0
@@ -181,19 +181,20 @@ def _elapsed_rows(
     first_run = interval.origin(zone) - year_start(years[0])
     if interval.start is None or first_run < 0:
         first_run %= period
+    from_midnight, whole_day = every(period // unit, 0, DAY // unit), span(0, DAY // unit - 1)
     first_day, first_time = divmod(first_run, DAY)
-    yield _every(period // unit, first_time // unit, DAY // unit), 1 << first_day
+    yield from_midnight << first_time // unit & whole_day, 1 << first_day
     cycle = period // gcd(period, DAY)  # after this many days, the times of day repeat
     for day in range(first_day + 1, min(first_day + 1 + cycle, all_days)):
         if (time := (first_run - day * DAY) % period) < DAY:
-            yield _every(period // unit, time // unit, DAY // unit), _every(cycle, day, all_days)
+            yield from_midnight << time // unit & whole_day, every(cycle, day, all_days)
 
 
 def _wall_times(form: Form, zone: tzinfo, years: range, unit: int) -> tuple[int, int, bool]:
     """Its dates and its times of day on its own clock, and whether it follows that clock."""
     if isinstance(form, CalendarInterval):
         day, time = divmod(form.start_wall - year_start(years[0]), DAY)
-        return _every(form.period // DAY, day, _days_in(years)), 1 << time // unit, False
+        return every(form.period // DAY, day, _days_in(years)), 1 << time // unit, False
     fields = form.as_cron(zone)
     assert fields is not None
     cron = fields[0]

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from cronroute.schedule.bits import members
 from cronroute.schedule.forms.form import Form
-from cronroute.schedule.search import odometer
 from cronroute.schedule.search import seek as search
 from cronroute.schedule.search.changes import keeps_whole_minutes
-from cronroute.schedule.search.count import count_runs
 from cronroute.schedule.search.months import LAST, day_text, weekday_text
 from cronroute.schedule.search.pattern import Pattern
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from datetime import tzinfo
+    from collections.abc import Iterator
+    from datetime import datetime, tzinfo
 
 
 class Cron(Pattern, Form):
@@ -25,8 +24,18 @@ class Cron(Pattern, Form):
     seek = search.seek
     nearest = search.nearest
     is_run = search.is_run
-    runs = odometer.runs
-    count = count_runs
+
+    # These two load on first use, so that a program that needs only `next_run` starts sooner.
+
+    def runs(self, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
+        import cronroute.schedule.search.odometer as odometer
+
+        return odometer.runs(self, zone, start, forward)
+
+    def count(self, zone: tzinfo, first: int, last: int) -> int:
+        from cronroute.schedule.search.count import count_runs
+
+        return count_runs(self, zone, first, last)
 
     def on_whole_minutes(self, zone: tzinfo) -> bool:
         return self.seconds.bits == 1 and keeps_whole_minutes(zone)

@@ -9,17 +9,16 @@ from cronroute.schedule.forms.form import Form
 from cronroute.schedule.parse.dialects import STANDARD
 from cronroute.schedule.parse.parser import PARSERS
 from cronroute.schedule.search import seek as search
-from cronroute.schedule.search.changes import DAY, EARLIEST, LATEST, keeps_whole_minutes
+from cronroute.schedule.search.changes import DAY, EARLIEST, EPOCH, LATEST, keeps_whole_minutes
 from cronroute.schedule.search.count import count_runs
 from cronroute.schedule.text import wall_time_text
 from cronroute.schedule.zones import READY
 
-# Until this time, in 2242, a float timestamp holds every microsecond.
-_FLOATS_EXACT_UNTIL = 2**33
-_from_timestamp = datetime.fromtimestamp
-
 WEEK = 7 * DAY
 SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600, "day": DAY, "week": WEEK}
+
+_from_timestamp = datetime.fromtimestamp
+_YEAR_3000 = 32_503_680_000  # where `fromtimestamp` ends on Windows
 
 
 class Interval(Form):
@@ -92,13 +91,14 @@ class ElapsedInterval(Interval):
     def nearest(
         self, given: tzinfo | None, start: datetime | None, forward: int
     ) -> datetime | None:
-        # The usual question, in half the time: the next run after an aware, present-day time.
+        # The usual question, in half the time: the next run after an aware time since 1970.
         if forward and type(start) is datetime and type(own := start.tzinfo) in READY:
             zone: tzinfo = given or own  # type: ignore[assignment]
-            now, origin = start.timestamp(), self.origin(zone)
-            if 0 <= now < _FLOATS_EXACT_UNTIL and now >= origin:
-                whole = int(now)
-                return _from_timestamp(whole + self.period - (whole - origin) % self.period, zone)
+            since_epoch = start - EPOCH
+            now, origin = since_epoch.days * DAY + since_epoch.seconds, self.origin(zone)
+            run = now + self.period - (now - origin) % self.period
+            if origin <= now and 0 <= run < _YEAR_3000:
+                return _from_timestamp(run, zone)
         return super().nearest(given, start, forward)
 
     def seek(self, zone: tzinfo, start: int, forward: int) -> int | None:

@@ -8,6 +8,8 @@ from cronroute.schedule.forms.cron import Cron
 from cronroute.schedule.forms.form import Form
 from cronroute.schedule.parse.dialects import STANDARD
 from cronroute.schedule.parse.parser import PARSERS
+from cronroute.schedule.search.changes import DAY
+from cronroute.schedule.search.pattern import FORWARD
 from cronroute.schedule.text import wall_time_text
 
 
@@ -26,7 +28,7 @@ class OneOff(Form):
         return self._cron.seek(zone, start, forward)
 
     def count(self, zone: tzinfo, first: int, last: int) -> int:
-        run = self.seek(zone, 0, True) or self.seek(zone, 0, False)
+        run = self.seek(zone, -DAY, FORWARD)  # no zone was in 1970 a day before UTC was
         return int(run is not None and first <= run <= last)
 
     def on_whole_minutes(self, zone: tzinfo) -> bool:

@@ -83,9 +83,12 @@ def _near_miss(text: str, count: int, dialect: Dialect, fault: Fault) -> Fault:
     if text[:1] in ("'", '"', "`") and text[0] == text[-1]:
         return Fault("it is in quotes", "remove them")
     if text.lower().startswith("rate("):
+        rate = re.match(r"rate\(\s*([0-9]{1,6})\s*([mhd])", text.lower())
+        length, unit = rate.groups() if rate else ("5", "m")
+        interval = f"{int(length) * 24}h" if unit == "d" else length + unit
         return Fault(
             "rate(...) counts from when its rule was made, which the text doesn't say",
-            "write a step, as in cron(*/5 * * * ? *), or @every 5m in the standard dialect",
+            f"write @every {interval} in the standard dialect, or give the rule a cron(...)",
         )
     if text.lower().startswith("at("):
         return Fault("at(...) isn't cron", "write @at 2027-01-04T09:00 in the standard dialect")

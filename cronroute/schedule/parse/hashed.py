@@ -17,7 +17,11 @@ def pick_values(text: str, seed: str) -> str:
     """The expression with the picked values in place of each H item."""
     words, zone = unwrap(text, STANDARD)
     picked = text.split()[:1] if zone else []
-    for unit, word in zip(layout_for(len(words), STANDARD), words, strict=True):
+    fields = dict(zip(layout_for(len(words), STANDARD), words, strict=True))
+    # After a ?, a weekday's number could be Quartz's. One that is picked here can't be.
+    if fields["day"] == "?" and not any(map(str.isdigit, fields["weekday"].partition("/")[0])):
+        fields["day"] = "*"
+    for unit, word in fields.items():
         reader = READERS[STANDARD][UNITS.index(unit)]
         items = (
             _pick(item, reader, seed) if item.startswith(("H", "h")) else item

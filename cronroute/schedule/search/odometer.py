@@ -1,4 +1,8 @@
-"""Run after run. Counting on from one is several times quicker than a search for each."""
+"""Listing the runs of cron fields.
+
+Stepping through each field's values, as an odometer does, is several times quicker than a search
+for each run. Near a clock change it hands over to the search, which knows the rule.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +29,16 @@ def runs(pattern: Cron, zone: tzinfo, start: datetime, forward: int) -> Iterator
     """Every run strictly beyond `start`."""
     times = pattern.hours, pattern.minutes, pattern.seconds
     once_a_day = all(field.bits.bit_count() == 1 for field in times)
-    count_on = _count_dates if once_a_day else _count_on
+    step_on = _step_dates if once_a_day else _step_times
     while (run := nearest(pattern, zone, start, forward)) is not None:
         yield (start := run)
-        if zone is UTC or (type(zone) in READY and pattern.holds(run) and _is_plain(zone, run)):
-            start = yield from count_on(pattern, zone, run, forward)
+        if zone is UTC or (
+            type(zone) in READY and pattern.holds(run) and _is_shown_once(zone, run)
+        ):
+            start = yield from step_on(pattern, zone, run, forward)
 
 
-def _is_plain(zone: tzinfo, wall: datetime) -> bool:
+def _is_shown_once(zone: tzinfo, wall: datetime) -> bool:
     """Whether the clock shows this time exactly once."""
     return zone.utcoffset(wall) == zone.utcoffset(wall.replace(fold=1 - wall.fold))
 
@@ -44,10 +50,10 @@ _IN_ORDER: list[Memo[int, tuple[int, ...]]] = [
 ]
 
 
-def _count_dates(
+def _step_dates(
     pattern: Cron, zone: tzinfo, run: datetime, forward: int
 ) -> Generator[datetime, None, datetime]:
-    """`_count_on` for one time of day, where only the date moves."""
+    """`_step_times` for one time of day, where only the date moves."""
     order, picks, offset = _IN_ORDER[forward], pattern.picks, zone.utcoffset
     hour, minute, second, step = run.hour, run.minute, run.second, 1 if forward else -1
     all_months = order[pattern.months.bits]
@@ -58,8 +64,8 @@ def _count_dates(
         for month in months:
             for day in order[picks >> shapes[month] & allowed_days]:
                 wall = datetime(year, month, day, hour, minute, second, 0, zone)
-                calm = zone is UTC or offset(wall) == offset(wall + ONE_DAY)
-                if not calm and not _is_plain(zone, wall):
+                no_change_near = zone is UTC or offset(wall) == offset(wall + ONE_DAY)
+                if not no_change_near and not _is_shown_once(zone, wall):
                     return run
                 yield (run := wall)
             allowed_days = ALL_DAYS
@@ -68,14 +74,14 @@ def _count_dates(
     return run
 
 
-def _list_moves(key: tuple[int, int, int]) -> list[timedelta]:
+def _times_in_hour(key: tuple[int, int, int]) -> list[timedelta]:
     minutes, seconds, forward = key
     order = _IN_ORDER[forward]
     times = [minute * 60 + second for minute in order[minutes] for second in order[seconds]]
     return [timedelta(0, time) for time in times]
 
 
-_IN_HOUR = Memo(_list_moves, 128)
+_IN_HOUR = Memo(_times_in_hour, 128)
 _HOURS = [timedelta(0, hour * 3600) for hour in range(24)]
 _DAYS = [timedelta(day - 1) for day in range(367)]
 # _DATES[is_leap][month][day] is that date's distance from 1 January.
@@ -85,10 +91,10 @@ _DATES = [
 ]
 
 
-def _count_on(
+def _step_times(
     pattern: Cron, zone: tzinfo, run: datetime, forward: int
 ) -> Generator[datetime, None, datetime]:
-    """The runs after one, up to the first skipped or repeated time. It returns the last."""
+    """Yield the runs beyond `run`, up to a skipped or repeated time. Return the last of them."""
     order, beyond, picks = _IN_ORDER[forward], BEYOND[forward], pattern.picks
     all_months, all_hours = order[pattern.months.bits], order[pattern.hours.bits]
     all_times = _IN_HOUR[pattern.minutes.bits, pattern.seconds.bits, forward]
@@ -103,11 +109,11 @@ def _count_on(
         for month in months:
             for day in order[picks >> shapes[month] & allowed_days]:
                 midnight = new_year + dates[month][day]
-                calm = zone is UTC or offset(midnight) == offset(midnight + TWO_DAYS)
+                no_change_near = zone is UTC or offset(midnight) == offset(midnight + TWO_DAYS)
                 for hour in hours:
                     on_the_hour = midnight + _HOURS[hour]
                     for time in times:
-                        if not calm and not _is_plain(zone, on_the_hour + time):
+                        if not no_change_near and not _is_shown_once(zone, on_the_hour + time):
                             return run
                         yield (run := on_the_hour + time)
                     times = all_times

@@ -1,6 +1,6 @@
-"""A pattern's runs in a zone. `seek` holds the rule for clock changes.
+"""From wall times to runs in a zone. `seek` holds the rule for clock changes.
 
-Away from a change, wall time and real time move together, and the others skip the rule.
+Away from a change, wall time and real time move together, so `nearest` and `is_run` skip the rule.
 """
 
 from __future__ import annotations

@@ -95,3 +95,21 @@ def test_version(sh):
     from importlib.metadata import version
 
     assert sh("cronroute --version").stdout == f"cronroute {version('cronroute')}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("@every 90s", "00:01:30"),
+        ("30 8 * * *; 0 17 * * *", "17:00"),
+        ("@at 2027-06-01T09:00", "No more runs."),
+    ],
+)
+def test_intervals_lists_and_one_offs(sh, text, shown):
+    assert (
+        shown in sh(f"cronroute explain '{text}' --after 2027-01-01T00:00Z").stdout.split("\n\n")[1]
+    )
+
+
+def test_h_needs_a_seed(sh):
+    assert "--seed" in sh.refusal("cronroute explain 'H * * * *'")
