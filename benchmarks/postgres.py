@@ -22,7 +22,8 @@ from cronroute.stores import PostgresStore
 from tests.servers import postgres_server
 
 SIZE = 1000
-LEAD = 15  # seconds for DBOS to store its schedules and load them, which it does each second
+RELOAD = 4  # seconds between DBOS's looks for changed schedules
+LEAD = 15  # seconds for it to store the schedules and load them
 PATIENCE = 120
 SUCCEEDED = "SELECT count(*) FROM dbos.workflow_status WHERE status = 'SUCCESS'"
 
@@ -56,7 +57,7 @@ def dbos(workflow: object, connection: psycopg.Connection) -> Contender:
         DBOS.apply_schedules([{"schedule_name": f"task{n}", **shared} for n in range(SIZE)])
         goal = succeeded() + SIZE
         last_has_run.clear()
-        assert instant - time.time() > 1.5, "DBOS has no time left to load its schedules."
+        assert instant - time.time() > RELOAD + 1, "DBOS has no time left to load its schedules."
         time.sleep(instant - time.time())
 
         def wait() -> None:
@@ -72,7 +73,8 @@ def dbos(workflow: object, connection: psycopg.Connection) -> Contender:
 def rows(chance: Random) -> Iterator[Row]:
     with postgres_server("fsync=on") as server:
         url = server.new_database()
-        DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+        config = {"name": "bench", "system_database_url": url, "log_level": "ERROR"}
+        DBOS(config={**config, "scheduler_polling_interval_sec": RELOAD})
         DBOS.launch()
         try:
             DBOS.register_queue("prompt", polling_interval_sec=0.02)
