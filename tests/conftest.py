@@ -17,6 +17,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(mark)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_report_to_serializable():
+    """Some tests log lone surrogates, which pytest-xdist can't send between its processes."""
+    return _escaped((yield))
+
+
+def _escaped(value):
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    return type(value)(map(_escaped, value)) if type(value) in (list, tuple) else value
+
+
 @pytest.fixture(scope="session")
 def redis_url():
     with redis_server() as server:

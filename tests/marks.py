@@ -42,6 +42,8 @@ def _uses(helper):
     found = [function.__globals__.get(name) for name in names]
     for module in [value for value in found if inspect.ismodule(value)]:
         found += map(vars(module).get, names)
+    for table in [value for value in found if isinstance(value, dict)]:
+        found += table.values()
     texts = [text for code in codes for text in code.co_consts if isinstance(text, str)]
     marks = [HELPERS[name] for name in HELPERS.keys() & {function.__name__, *names}]
     if any(text.partition(" ")[0] in PROGRAMS for text in texts):

@@ -43,6 +43,7 @@ class MemoryStore:
         """Return each key's value, or None. See `Store.read`."""
         with self._lock:
             now = clock().monotonic()
+            self._purge(now, purge_limit([]))
             return [self._value(key, now) for key in keys]
 
     async def scan(self, scans: Sequence[Scan]) -> list[list[tuple[str, str]]]:
