@@ -8,13 +8,13 @@ from cronroute.errors import (
     LockHeld,
     LockLost,
     MissingDependency,
+    NoFreePlace,
     NoMoreRuns,
     NotHandled,
     RecordedError,
     StoreTooNew,
     StoreUnavailable,
     TaskTimeout,
-    TickFailed,
     UnroutedTick,
     ValidationError,
 )
@@ -30,42 +30,34 @@ from cronroute.schedule import (
 # These load on first use, so that `next_run` alone pays for no asyncio.
 _LAZY = {
     "schedule.builder": ("cron",),
-    "fleet.leases": ("Lease",),
-    "middleware": (
-        "CallNext",
-        "Middleware",
-        "acquire_lock",
-        "with_error_reporting",
-        "with_jitter",
-        "with_lock",
-        "with_retry",
-        "with_timeout",
-    ),
-    "core.context": ("Context",),
-    "handler": ("CronHandler",),
-    "core.report": ("Report", "Run", "Status"),
+    "core.context": ("Context", "Lease"),
+    "core.report": ("Report", "Run", "RunIncomplete", "Status", "TickFailed"),
+    "core.stack": ("CallNext", "Middleware"),
     "core.task": ("Task",),
     "core.triggers": ("Event", "Tick"),
+    "fleet.lock": ("acquire_lock", "with_lock"),
+    "handler": ("CronHandler",),
+    "middleware.jitter": ("with_jitter",),
+    "middleware.reporting": ("with_error_reporting",),
+    "middleware.retry": ("with_retry",),
+    "middleware.scope": ("with_scope",),
+    "middleware.timeout": ("with_timeout",),
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cronroute.core.context import Context
-    from cronroute.core.report import Report, Run, Status
+    from cronroute.core.context import Context, Lease
+    from cronroute.core.report import Report, Run, RunIncomplete, Status, TickFailed
+    from cronroute.core.stack import CallNext, Middleware
     from cronroute.core.task import Task
     from cronroute.core.triggers import Event, Tick
-    from cronroute.fleet.leases import Lease
+    from cronroute.fleet.lock import acquire_lock, with_lock
     from cronroute.handler import CronHandler
-    from cronroute.middleware import (
-        CallNext,
-        Middleware,
-        acquire_lock,
-        with_error_reporting,
-        with_jitter,
-        with_lock,
-        with_retry,
-        with_timeout,
-    )
+    from cronroute.middleware.jitter import with_jitter
+    from cronroute.middleware.reporting import with_error_reporting
+    from cronroute.middleware.retry import with_retry
+    from cronroute.middleware.scope import with_scope
+    from cronroute.middleware.timeout import with_timeout
     from cronroute.schedule.builder import cron
 else:
 
@@ -97,11 +89,13 @@ __all__ = [
     "LockLost",
     "Middleware",
     "MissingDependency",
+    "NoFreePlace",
     "NoMoreRuns",
     "NotHandled",
     "RecordedError",
     "Report",
     "Run",
+    "RunIncomplete",
     "Schedule",
     "Status",
     "StoreTooNew",
@@ -123,5 +117,6 @@ __all__ = [
     "with_jitter",
     "with_lock",
     "with_retry",
+    "with_scope",
     "with_timeout",
 ]

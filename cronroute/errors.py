@@ -1,10 +1,4 @@
-"""Every error that cronroute raises."""
-
-from __future__ import annotations
-
-TYPE_CHECKING = False  # importing typing would slow every start
-if TYPE_CHECKING:
-    from cronroute.core.report import Report
+"""The errors that cronroute raises. The two that carry runs are in `core/report.py`."""
 
 
 class CronrouteError(Exception):
@@ -54,15 +48,8 @@ class UnroutedTick(CronrouteError):
     """A tick's expression belongs to no task and to no driver."""
 
 
-class TickFailed(CronrouteError):
-    """At least one task failed. `report` holds every run, and the traceback every failure."""
-
-    def __init__(self, message: str, report: Report) -> None:
-        super().__init__(message, report)
-        self.report = report
-
-    def __str__(self) -> str:
-        return str(self.args[0])
+class NoFreePlace(CronrouteError):
+    """A task never got its turn under `concurrency=`, or one of the threads for sync tasks."""
 
 
 class TaskTimeout(CronrouteError, TimeoutError):

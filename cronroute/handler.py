@@ -1,42 +1,70 @@
-"""CronHandler: what users hold."""
+"""CronHandler: the one module that sees the core, events and the fleet together."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
-from contextlib import asynccontextmanager
-from copy import copy
+import math
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import replace
 from datetime import datetime, tzinfo
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any
 
-from cronroute.core import records
+from cronroute.controls import Controls
 from cronroute.core.context import Env
-from cronroute.core.drivers import Drivers
-from cronroute.core.pipeline import Pipeline
-from cronroute.core.report import Report, Run
-from cronroute.core.router import Router
-from cronroute.core.slots import Slots
-from cronroute.core.task import Function, Listener, Task, TaskOptions, name_of
-from cronroute.core.triggers import Event, Tick
+from cronroute.core.execute import Execution
+from cronroute.core.occurrence import Occurrence, Once
+from cronroute.core.plan import Group
+from cronroute.core.report import Report, report_of
+from cronroute.core.stack import Middleware
+from cronroute.core.task import Task
+from cronroute.core.triggers import MANUAL, Event, Tick, in_utc
 from cronroute.core.view import HandlerView
 from cronroute.errors import UnroutedTick, ValidationError
-from cronroute.middleware.stack import Middleware, check_stack
-from cronroute.runtime.arguments import Duration, seconds
-from cronroute.runtime.modules import import_tree
+from cronroute.events.follow_ups import Chain, FollowUps
+from cronroute.events.listeners import route_event
+from cronroute.runtime.arguments import Duration, count, seconds
+from cronroute.runtime.clock import clock
+from cronroute.runtime.places import Places
 from cronroute.runtime.tasks import cancel_and_wait
-from cronroute.schedule.zones import resolve_zone
-from cronroute.stores.source import StoreSource, check_source, resolve_store
 
 if TYPE_CHECKING:
+    from cronroute.core.ledger import Ledger, Ticket
+    from cronroute.fleet.ticks import Replica
     from cronroute.schedule import Expression
+    from cronroute.stores.source import StoreSource
 
-F = TypeVar("F", bound=Function)
 
+class CronHandler(Controls[Env]):
+    """Holds tasks, and runs those that a tick or an event calls for.
 
-class CronHandler(Generic[Env]):
-    """Holds tasks, and runs those that a tick or an event calls for."""
+    Args:
+        tasks: Tasks by name. More can come from `add` and the decorators `task` and `on`.
+        middleware: Wraps every task. The first listed is outermost.
+        timezone: The zone of the schedules that don't name their own.
+        store: Where replicas agree on who runs what, or a function from `env` to such a store.
+            With one, each instant runs once across them all, and goes into the history.
+        driven_by: The few platform schedules whose ticks run every task: see `triggers`.
+        concurrency: The most tasks that run at once. Without it, async tasks have no limit, and
+            sync ones share 32 threads.
+        on_no_match: Is called with a tick whose `cron` belongs to no task, in place of raising
+            UnroutedTick.
+
+    Raises:
+        ValidationError: An argument is wrong, or `tasks` can't all run.
+
+    Example:
+        >>> handler = CronHandler()
+        >>> @handler.task("0 * * * *")
+        ... def fetch():
+        ...     return 7
+        >>> @handler.task(after=[fetch])
+        ... def publish(ctx):
+        ...     return ctx.results["fetch"] + 1
+        >>> handler.run_sync(Tick(cron="0 * * * *"))["publish"].result
+        8
+    """
 
     def __init__(
         self,
@@ -51,11 +79,10 @@ class CronHandler(Generic[Env]):
     ) -> None:
         if on_no_match is not None and not callable(on_no_match):
             raise ValidationError("on_no_match is a function that takes the tick.")
+        super().__init__(middleware, timezone, driven_by, is_limited=concurrency is not None)
+        self._places = Places(None if concurrency is None else count(concurrency, "concurrency"))
         self._on_no_match = on_no_match
-        self._timezone = resolve_zone(timezone)
-        self._router = Router(check_stack(middleware), self._timezone, Drivers(driven_by))
-        slots = None if concurrency is None else Slots(concurrency)
-        self._pipeline = Pipeline(self._router, None, slots)
+        self._replica: Replica | None = None
         self.store = store
         if tasks:
             for pair in tasks.items() if isinstance(tasks, Mapping) else tasks:
@@ -65,148 +92,187 @@ class CronHandler(Generic[Env]):
             self.validate()
 
     @property
-    def tasks(self) -> Mapping[str, Task]:
-        """A read-only view. Each `schedule` has its zone."""
-        return MappingProxyType(self._router.graph.tasks)
-
-    @property
     def view(self) -> HandlerView:
         """A read-only view of the tasks and how they are routed, for writing a host."""
         return HandlerView(self._router, accepts_any_tick=self._on_no_match is not None)
 
-    @property
-    def timezone(self) -> tzinfo:
-        return self._timezone
-
-    @property
-    def store(self) -> StoreSource | None:
-        return self._pipeline.store
-
-    @store.setter
-    def store(self, store: StoreSource | None) -> None:
-        self._pipeline.store = None if store is None else check_source(store)
-
-    def add(self, name: str, task: Task) -> None:
-        if not isinstance(task, Task):
-            raise ValidationError(f"{name!r:.60} must be a Task(fn, schedule), not {task!r:.60}.")
-        self._router.add(name, task, follows=task.schedule is None and not task.listeners)
-
-    def remove(self, name: str) -> None:
-        """A run that has begun goes on."""
-        self._router.remove(name)
-
-    @overload
-    def task(self, schedule: F, /) -> F: ...
-    @overload
-    def task(
-        self,
-        schedule: Expression | None = None,
-        *,
-        name: str | None = None,
-        **options: Unpack[TaskOptions],
-    ) -> Callable[[F], F]: ...
-    def task(
-        self, schedule: Any = None, *, name: str | None = None, **options: Unpack[TaskOptions]
-    ) -> Any:
-        """A decorator that adds the function as a task, and returns it unchanged."""
-        if callable(schedule) and not hasattr(schedule, "build"):  # used without brackets
-            return self.task(name=name, **options)(schedule)
-        return lambda fn: self._decorate(fn, name, Task(fn, schedule, **options), options)
-
-    def on(
-        self,
-        source: str,
-        name: str = "*",
-        *,
-        when: Callable[[Event], object] | None = None,
-        task: str | None = None,
-        **options: Unpack[TaskOptions],
-    ) -> Callable[[F], F]:
-        """A decorator that runs the function for these events. `task` is the task's name."""
-        listener = Listener.checked(source, name, when)
-
-        def decorate(fn: F) -> F:
-            new = Task(fn, **options)
-            new.listeners = (listener,)
-            return self._decorate(fn, task, new, options)
-
-        return decorate
-
-    def _decorate(self, fn: F, name: str | None, new: Task, options: TaskOptions) -> F:
-        """Stacked decorators make one task, with several triggers and the options of them all."""
-        graph = self._router.graph
-        names = graph.names_of(fn)
-        if name is None:
-            name = names[0] if len(names) == 1 and new.listeners else name_of(fn)
-        old = graph.nodes.get(name) if name in names else None
-        listens_only = [n for n in names if graph.nodes[n].listens_only and n == name_of(fn)]
-        if old is None and listens_only and not new.listeners:  # @task(name=...) above @on(...)
-            old = graph.nodes[listens_only[0]]
-            self.remove(old.name)
-        if old is None or not (new.listeners or old.listens_only):
-            self.add(name, new)
-            return fn
-        task = copy(old.task)
-        for option in options.keys() - {"timezone"}:
-            setattr(task, option, getattr(new, option))
-        task.after = (*old.task.after, *new.after)
-        task.middleware = (*new.middleware, *old.task.middleware)
-        task.listeners += new.listeners
-        task.schedule = new.schedule or task.schedule
-        follows = old.follows or (not new.listeners and new.schedule is None)
-        self._router.add(name, task, follows=follows, replace=old.name == name)
-        return fn
-
-    def discover(self, package: str) -> None:
-        """Import a package and every module under it, so that their decorators run."""
-        import_tree(package)
-
-    def validate(self) -> None:
-        """Raise ValidationError if the tasks can't all run. The first tick calls it."""
-        self._router.validate()
-
-    def triggers(self, dialect: str, limit: int | None = None) -> list[str]:
-        """UTC expressions, in a platform's spelling, whose ticks cover every task."""
-        from cronroute.schedule.compare import propose_triggers
-
-        return propose_triggers(list(self._router.graph.buckets), dialect, limit)
-
     async def __call__(self, tick: Tick | Event, env: Env | None = None) -> Report:
-        """Run what the tick or event calls for. If any of it fails, raise TickFailed at the end."""
+        """Run the tasks that a tick or an event calls for, and wait for them all.
+
+        Args:
+            tick: A Tick or an Event.
+            env: Anything that the tasks need. They read it as `ctx.env`.
+
+        Returns:
+            Each of those tasks' Run.
+
+        Raises:
+            TickFailed: At the end, if any of them failed. It has the report.
+            UnroutedTick: The tick's `cron` belongs to no task.
+            ValidationError: The tasks can't all run.
+        """
         if isinstance(tick, Event):
-            return (await self._pipeline.event(tick, env)).raise_for_failures()
+            return (await self._deliver(tick, env)).raise_for_failures()
         if not isinstance(tick, Tick):
             raise ValidationError(
                 f"A handler takes a Tick(cron=...) or an Event, not a {type(tick).__name__}."
             )
+        return (await self._tick(tick, env)).raise_for_failures()
+
+    async def _tick(self, tick: Tick, env: Any) -> Report:
         try:
             route = self._router.route(tick)
         except UnroutedTick:
             if self._on_no_match is None:
                 raise
-        else:
-            return (await self._pipeline.tick(tick, route, env)).raise_for_failures()
-        if inspect.isawaitable(pending := self._on_no_match(tick)):
-            await pending
-        return Report()
+            if inspect.isawaitable(pending := self._on_no_match(tick)):
+                await pending
+            return Report()
+        if replica := self._fleet():  # it catches up too, and calls _run for each instant
+            return await replica.tick(tick, route, env)
+        return await self._run(Occurrence.of_route(tick, route, env), route.groups, None)
+
+    async def _run(
+        self,
+        occurrence: Occurrence,
+        groups: Sequence[Group],
+        ledger: Ledger | None,
+        chain: Chain = (),
+    ) -> Report:
+        """Every instant, event, fire and rerun goes through here."""
+        claim: AbstractAsyncContextManager[Mapping[str, Ticket]]
+        with Execution(occurrence, groups, self._places) as execution:
+            claim = (
+                ledger.claim(occurrence, groups, execution.placed) if ledger else nullcontext({})
+            )
+            async with claim as tickets, FollowUps(occurrence, self._deliver, chain):
+                await execution.run(tickets)
+        return occurrence.report
+
+    async def _deliver(
+        self,
+        event: Event,
+        env: Any,
+        trace_id: str | None = None,
+        chain: Chain = (),
+        on_claimed: Callable[[], object] | None = None,
+    ) -> Report:
+        groups, filtered = route_event(self._router, event)
+        occurrence = Occurrence.of_event(event, clock().time(), env, Once.UNTIL_SUCCESS, trace_id)
+        occurrence.settled = filtered
+        return await self._run_unscheduled(occurrence, groups, chain, on_claimed)
+
+    async def _run_unscheduled(
+        self,
+        occurrence: Occurrence,
+        groups: Sequence[Group],
+        chain: Chain = (),
+        on_claimed: Callable[[], object] | None = None,
+    ) -> Report:
+        replica = self._fleet() if groups else None
+        if replica is None:
+            if on_claimed and groups:
+                on_claimed()
+            return await self._run(occurrence, groups, None, chain)
+        ledger = replica.ledger
+        if on_claimed:
+            ledger = replace(ledger, on_claimed=lambda claims: claims.will_run and on_claimed())
+        async with replica.sweeping_if_due(occurrence.env):
+            return await self._run(occurrence, groups, ledger, chain)
+
+    def _fleet(self) -> Replica | None:
+        """The fleet layer, which loads only for a handler that has a store or a lock."""
+        if self.store is None and not self._graph.locked:
+            return None
+        if self._replica is None:
+            from cronroute.fleet.ticks import Replica
+
+            self._replica = Replica(self._router, self._run)
+        self._replica.ledger.store = self.store
+        return self._replica
 
     def run_sync(self, tick: Tick | Event, env: Env | None = None) -> Report:
-        """The same as calling the handler, for code that has no event loop."""
+        """The same as `await handler(tick, env)`, for code that has no event loop.
+
+        Raises:
+            TickFailed: A task failed. It has the report.
+            ValidationError: An event loop is running in this thread.
+        """
         if asyncio._get_running_loop():
             raise ValidationError("An event loop is running here: use `await handler(tick)`.")
         return asyncio.run(self(tick, env))
 
-    async def fire(self, name: str, payload: Any = None, *, env: Env | None = None) -> Report:
-        """Run one task now, with its scheduleless dependents."""
-        return (await self._pipeline.fire(name, payload, env)).raise_for_failures()
+    async def accept(self, event: Event, env: Env | None = None) -> asyncio.Task[Report]:
+        """Start an event's tasks, and return as soon as they are claimed.
 
-    async def serve(self, env: Env | None = None, *, grace: Duration = 30) -> None:
-        """Keep the clock and run the tasks until cancelled; then give running ones `grace`."""
-        await self._serving(env, grace)
+        It is for senders that can't wait for the tasks to end. Once you have answered such a
+        sender, it won't send the event again if a task fails.
+
+        Returns:
+            A task that gives the report, failed or not. Keep a reference to it. It is already
+            done if nothing will run: the event is a duplicate, say, or the store is down.
+        """
+        claimed = asyncio.Event()
+        work = asyncio.create_task(report_of(self._deliver(event, env, on_claimed=claimed.set)))
+        work.add_done_callback(lambda _: claimed.set())
+        try:
+            await claimed.wait()
+        except BaseException:
+            await cancel_and_wait([work])
+            raise
+        return work
+
+    async def fire(
+        self, name: str, payload: Any = None, *, env: Env | None = None, upstream: bool = False
+    ) -> Report:
+        """Run one task now, with the dependents that have no schedule. A pause doesn't stop it.
+
+        Args:
+            name: The task.
+            payload: What it reads as `ctx.trigger.payload`.
+            env: What it reads as `ctx.env`.
+            upstream: Whether to run its dependencies first, so that it has their results.
+
+        Raises:
+            TickFailed: A task failed. It has the report.
+            ValidationError: There is no such task.
+        """
+        groups = self._router.groups_from(name, (lambda node: True) if upstream else None)
+        event = Event(MANUAL, "fire", payload)
+        occurrence = Occurrence.of_event(event, clock().time(), env, Once.PER_CALL)
+        return (await self._run_unscheduled(occurrence, groups)).raise_for_failures()
+
+    async def serve(
+        self,
+        env: Env | None = None,
+        *,
+        grace: Duration = 30,
+        until: datetime | None = None,
+        on_report: Callable[[Report], object] | None = None,
+    ) -> None:
+        """Keep the clock, and run the tasks as they fall due, until this is cancelled.
+
+        A task's failure is logged, and never ends it. Any number of processes can serve at once.
+
+        Args:
+            env: What the tasks read as `ctx.env`.
+            grace: How long running tasks then get to finish. Those that haven't begun are handed
+                back to the other replicas. A second cancellation stops them at once.
+            until: If given, it returns after the last instant before this time.
+            on_report: Is called with each instant's report.
+
+        Raises:
+            ValidationError: The handler has no store, or its tasks can't all run.
+        """
+        await self._serving(env, grace, until, on_report)
 
     @asynccontextmanager
     async def serving(self, env: Env | None = None, *, grace: Duration = 30) -> AsyncIterator[None]:
-        """`serve()` in the background, for as long as the block lasts."""
+        """`serve()` in the background of an `async with` block, such as a web app's lifespan.
+
+        Raises:
+            ValidationError: The handler has no store, or its tasks can't all run.
+        """
         server = asyncio.create_task(self._serving(env, grace))
         try:
             await asyncio.sleep(0)  # it has begun to keep time before the block does anything
@@ -217,48 +283,19 @@ class CronHandler(Generic[Env]):
             finally:
                 server.cancel()  # if the wait was itself cancelled, the grace ends too
 
-    def _serving(self, env: Env | None, grace: Duration) -> Coroutine[Any, Any, None]:
-        from cronroute.hosts.runner import Runner
+    def _serving(
+        self,
+        env: Env | None,
+        grace: Duration,
+        until: datetime | None = None,
+        on_report: Callable[[Report], object] | None = None,
+    ) -> Coroutine[Any, Any, None]:
+        from cronroute.fleet.serve import Server
 
         self.validate()
-        return Runner(self._pipeline, self._store_for("serve()"), env).run(seconds(grace, "grace"))
-
-    async def history(
-        self,
-        task: str | None = None,
-        *,
-        status: str | None = None,
-        limit: int = 100,
-        env: Env | None = None,
-        source: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        before: str | None = None,
-    ) -> list[Run]:
-        """Recorded runs, newest first: `since <= scheduled_at < until`, older than `before`.
-
-        `before` is a run's `cursor`.
-        """
-        store = resolve_store(self._store_for("history()"), env)
-        names = list(self._router.graph.nodes)
-        return await records.history(
-            store, names, task, status, source, since, until, before, limit
-        )
-
-    async def latest_runs(
-        self, tasks: Iterable[str], limit: int = 1, *, env: Env | None = None
-    ) -> dict[str, list[Run]]:
-        """Up to `limit` recorded runs of each of these tasks, newest first."""
-        store = resolve_store(self._store_for("latest_runs()"), env)
-        return await records.latest_of_each(store, list(tasks), limit)
-
-    def _store_for(self, feature: str) -> StoreSource:
-        if self.store is None:
-            raise ValidationError(
-                f"{feature} needs a store, so that several processes never repeat a task. For one"
-                ' machine: CronHandler(store=SQLiteStore("cronroute.db")), from cronroute.stores.'
-            )
-        return self.store
+        server = Server(self._router, self._run, self._store_for("serve()"), env, on_report)
+        end = math.inf if until is None else in_utc(until, "until").timestamp()
+        return server.serve(seconds(grace, "grace"), end)
 
     def __repr__(self) -> str:
         return f"<CronHandler with {len(self.tasks)} tasks>"

@@ -1,5 +1,6 @@
 """The package as a user gets it."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -28,6 +29,25 @@ def test_importing_it_loads_nothing_heavy():
     assert not heavy & modules_after("from cronroute import cron, next_run; next_run('@daily')")
     ticks = "from cronroute import *; import cronroute.stores; CronHandler().run_sync(Tick())"
     assert heavy & modules_after(ticks) == {"asyncio"}
+
+
+def test_a_tick_with_no_store_loads_nothing_of_the_fleet_or_the_stores():
+    loaded = modules_after(
+        "from cronroute import CronHandler, Event, Task, Tick, with_retry, with_timeout;"
+        "tasks = {'a': Task(int, '@hourly'), 'b': Task(int, after='a')};"
+        "handler = CronHandler(tasks, middleware=[with_retry(), with_timeout(5)]);"
+        "assert len(handler.run_sync(Tick(cron='@hourly'))) == 2;"
+        "handler.run_sync(Event('shop', 'order'))"
+    )
+    assert "cronroute.core.execute" in loaded
+    assert not [name for name in loaded if name.startswith(("cronroute.fleet", "cronroute.stores"))]
+
+
+def test_only_the_core_touches_a_private_member_of_ctx_or_the_handler():
+    private = re.compile(r"\b(ctx|handler)\._[a-z]")
+    sources = [*ROOT.glob("cronroute/**/*.py"), *ROOT.glob("examples/**/*.py")]
+    touching = {path.parent.name for path in sources if private.search(path.read_text())}
+    assert touching == {"core"}
 
 
 def test_every_public_name_loads_and_every_error_has_one_base():

@@ -1,1 +1,1 @@
-"""From a tick or an event to a report: router, graph, claim, middleware, task."""
+"""Match a tick, order the tasks, wrap them, report. It knows no store and no rule for events."""

@@ -15,6 +15,8 @@ from cronroute.schedule import Schedule, parse_cron
 if TYPE_CHECKING:
     from cronroute.schedule import Expression
 
+# A Cloudflare Worker's clock starts from 0 during its imports, and zones have changed since 1970.
+_UNKNOWN_TIME = 365 * 86400
 _RECENTLY = 1_798_761_600  # the start of 2027
 
 
@@ -36,6 +38,7 @@ class Drivers:
         return str([str(schedule) for schedule in self.schedules])
 
     def owner(self, instant: int) -> Schedule:
+        """The driver whose tick runs this instant: the first that has it."""
         return next(driver for driver in self.schedules if driver.matches_timestamp(instant))
 
     def previous(self, instant: int) -> int:
@@ -61,8 +64,8 @@ class Drivers:
     def _find_gap(self, schedule: Schedule) -> int | None:
         from cronroute.schedule.compare import first_uncovered
 
-        # A Cloudflare Worker's clock reads 0 during its imports, and zones have changed since 1970.
-        return first_uncovered(schedule, self.schedules, int(clock().time()) or _RECENTLY)
+        now = int(clock().time())
+        return first_uncovered(schedule, self.schedules, _RECENTLY if now < _UNKNOWN_TIME else now)
 
 
 def _read(driver: Expression) -> Schedule:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from datetime import tzinfo
 from difflib import get_close_matches
-from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
-from cronroute.core.node import Bucket, Node
-from cronroute.core.task import Dependency, Task, name_of
+from cronroute.core.index import Index
+from cronroute.core.node import Node
+from cronroute.core.signature import name_of
+from cronroute.core.stack import Middleware, Stack
+from cronroute.core.task import Dependency, Task
 from cronroute.core.triggers import check_name
 from cronroute.errors import ValidationError
-from cronroute.middleware.stack import Middleware
-from cronroute.schedule import Schedule, parse_cron
+from cronroute.schedule import bind_schedule
 
 
 class Graph:
@@ -24,48 +25,82 @@ class Graph:
         self,
         middleware: Sequence[Middleware],
         zone: tzinfo,
+        is_limited: bool,
         check_timing: Callable[[Node], None],
     ) -> None:
         self.nodes: dict[str, Node] = {}
         self.tasks: dict[str, Task] = {}
-        self.buckets: dict[Schedule, Bucket] = {}
-        self.finer: dict[Bucket, None] = {}  # those that whole minutes can't serve
+        self.index = Index()
         self.listening: dict[str, dict[str, Node]] = {}  # by the event's source
+        self.locked: dict[str, Node] = {}  # those that have a lock
         self.validated = False
         self._middleware = middleware
+        self._shared_stack = Stack(middleware, ())
+        self._zone = zone
+        self._is_limited = is_limited
         self._check_timing = check_timing
-        self._in_zone = lru_cache(1024)(lambda text: parse_cron(text, timezone=zone))
         self._names: dict[object, dict[str, None]] = {}  # by function
         self._duplicates: set[str] = set()
 
-    def add(self, name: str, task: Task, *, follows: bool, replace: bool = False) -> Node:
-        check_name(name, "A task's name")
-        if task.schedule is not None and task.schedule.timezone is None:
-            in_zone = self._in_zone(str(task.schedule))
-            task = copy(task)
-            task.schedule = in_zone
-        node = Node(name, task, self._middleware, follows)
-        old = self.nodes.get(name)
-        if old and not replace:
+    def bind(self, name: str, task: Task) -> Task:
+        """The task, with its schedule in its zone and seeded with its name."""
+        if task.schedule is None or (task.schedule.timezone and task.unseeded is None):
+            return task
+        bound = copy(task)
+        bound.schedule = bind_schedule(
+            task.unseeded or task.schedule,
+            timezone=task.timezone,
+            default_zone=self._zone,
+            seed=name,
+        )
+        return bound
+
+    def add(self, name: str, task: Task, *, follows: bool) -> None:
+        node = self._new_node(check_name(name, "A task's name"), self.bind(name, task), follows)
+        if name in self.nodes:
             if self.validated:
                 raise _duplicate(name)
             self._duplicates.add(name)
-            return old
+            return
         if self.validated:
             node.after = self._resolve(node)
             if name in node.after:
                 raise _cycle([name, name])
-            self._derive(node)
-        if old:
-            self._drop(old)
+            self._derive(node, self.nodes)
         self._insert(node)
-        return node
 
-    def remove(self, name: str) -> Node:
+    def replace(self, name: str, task: Task, *, follows: bool) -> list[str]:
+        """Swap a task, and return its name and those of the tasks that run after it.
+
+        They all get new nodes, so that a refusal changes nothing and running groups keep the old.
+        """
+        self.named(name)
+        fresh = {name: self._new_node(name, self.bind(name, task), follows)}
+        if self.validated:
+            fresh[name].after = self._resolve(fresh[name])
+            for old in self.downstream(self.nodes[name])[1:]:
+                fresh[old.name] = self._new_node(old.name, old.task, old.follows)
+                fresh[old.name].after = old.after
+            order = in_order({each: node.after for each, node in fresh.items()})
+            fresh = {each: fresh[each] for each in order if each in fresh}
+            nodes = self.nodes | fresh
+            for node in fresh.values():
+                self._derive(node, nodes)
+        for each in reversed(fresh):
+            self._unindex(self.nodes[each])
+        for node in fresh.values():
+            self._insert(node)
+        return list(fresh)
+
+    def remove(self, name: str) -> None:
         node = self.named(name)
-        self._drop(node)
+        if node.dependents:
+            raise ValidationError(
+                f"{name!r} can't be removed while {next(iter(node.dependents))!r} runs after it."
+            )
+        self._unindex(node)
+        del self.nodes[name], self.tasks[name]
         self._duplicates.discard(name)
-        return node
 
     def named(self, name: str, context: str = "") -> Node:
         if isinstance(name, str) and name in self.nodes:
@@ -77,6 +112,14 @@ class Graph:
     def names_of(self, fn: object) -> list[str]:
         return list(self._names.get(_identity(fn), ()))
 
+    def downstream(self, start: Node) -> list[Node]:
+        """The task, and then all that run after it, directly or not."""
+        return _reachable(start, lambda node: node.dependents.values())
+
+    def upstream(self, start: Node, is_wanted: Callable[[Node], bool]) -> list[Node]:
+        """The task, and then all the wanted ones that it runs after, directly or not."""
+        return _reachable(start, lambda node: filter(is_wanted, map(self.named, node.after)))
+
     def validate(self) -> None:
         if self.validated:
             return
@@ -87,25 +130,27 @@ class Graph:
             if node.task.after:
                 edges[node.name] = node.after = self._resolve(node)
             else:
-                self._derive(node)
+                self._derive(node, self.nodes)
         for name in in_order(edges):
             if name in edges:
-                self._derive(self.nodes[name])
+                self._derive(self.nodes[name], self.nodes)
         for name in edges:
             self._link(self.nodes[name])
         self.validated = True
+
+    def _new_node(self, name: str, task: Task, follows: bool) -> Node:
+        stack = Stack(self._middleware, task.middleware) if task.middleware else self._shared_stack
+        return Node(name, task, stack, self._zone, follows, self._is_limited)
 
     def _insert(self, node: Node) -> None:
         name, task = node.name, node.task
         self.nodes[name], self.tasks[name] = node, task
         self._names.setdefault(_identity(task.fn), {})[name] = None
-        if task.schedule is not None:
-            node.bucket = self.buckets.setdefault(task.schedule, Bucket(task.schedule))
-            node.bucket.nodes[name] = node
-            if task.schedule.seconds != (0,):
-                self.finer[node.bucket] = None
+        self.index.add(node)
         for listener in task.listeners:
             self.listening.setdefault(listener.source, {})[name] = node
+        if node.stack.locks:
+            self.locked[name] = node
         if self.validated:
             self._link(node)
 
@@ -113,25 +158,15 @@ class Graph:
         for name in node.after:
             self.nodes[name].dependents[node.name] = node
 
-    def _drop(self, node: Node) -> None:
-        name = node.name
-        if node.dependents:
-            raise ValidationError(
-                f"{name!r} can't be removed or changed while"
-                f" {next(iter(node.dependents))!r} runs after it."
-            )
-        del self.nodes[name], self.tasks[name]
-        _discard(self._names, _identity(node.task.fn), name)
+    def _unindex(self, node: Node) -> None:
+        _discard(self._names, _identity(node.task.fn), node.name)
+        self.index.remove(node)
         for listener in node.task.listeners:
-            _discard(self.listening, listener.source, name)
-        if node.bucket:
-            del node.bucket.nodes[name]
-            if not node.bucket.nodes:
-                del self.buckets[node.bucket.schedule]
-                self.finer.pop(node.bucket, None)
+            _discard(self.listening, listener.source, node.name)
+        self.locked.pop(node.name, None)
         if self.validated:
             for dependency in node.after:
-                del self.nodes[dependency].dependents[name]
+                del self.nodes[dependency].dependents[node.name]
 
     def _resolve(self, node: Node) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self._name_for(node, d) for d in node.task.after))
@@ -149,12 +184,12 @@ class Graph:
             )
         return names[0]
 
-    def _derive(self, node: Node) -> None:
-        node.derive([self.nodes[name] for name in node.after])
+    def _derive(self, node: Node, nodes: Mapping[str, Node]) -> None:
+        node.derive([nodes[name] for name in node.after])
         self._check_timing(node)
 
 
-def in_order(edges: dict[str, Sequence[str]] | dict[str, tuple[str, ...]]) -> Iterator[str]:
+def in_order(edges: Mapping[str, Sequence[str]]) -> Iterator[str]:
     """Each name after those it depends on, ties by name."""
     sorter = TopologicalSorter(edges)
     try:
@@ -164,6 +199,16 @@ def in_order(edges: dict[str, Sequence[str]] | dict[str, tuple[str, ...]]) -> It
     while ready := sorter.get_ready():
         yield from sorted(ready)
         sorter.done(*ready)
+
+
+def _reachable(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    found, seen = [start], {start.name}
+    for node in found:
+        for other in neighbours(node):
+            if other.name not in seen:
+                seen.add(other.name)
+                found.append(other)
+    return found
 
 
 def _identity(fn: object) -> object:
@@ -179,9 +224,7 @@ def _discard(index: dict, key: object, name: str) -> None:  # type: ignore[type-
 
 
 def _duplicate(name: str) -> ValidationError:
-    return ValidationError(
-        f"Duplicate task name {name!r}: a task has one schedule, so give another `name=`."
-    )
+    return ValidationError(f"Duplicate task name {name!r}: give one of them another `name=`.")
 
 
 def _cycle(path: Iterable[str]) -> ValidationError:

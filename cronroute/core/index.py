@@ -1,88 +1,106 @@
-"""Finds the schedules that are due at an instant without looking at the others.
+"""Finds the schedules that are due at an instant, or that mean the same as a tick's."""
 
-Each value of each field has one integer, with a bit for every schedule that allows it. The AND of
-an instant's six integers leaves the few schedules that are worth asking.
-"""
-
-from collections.abc import Iterable
 from datetime import UTC, datetime, tzinfo
-from functools import lru_cache
 
-from cronroute.core.node import Bucket
+from cronroute.core.node import Bucket, Node
+from cronroute.errors import CronrouteError
+from cronroute.schedule import Schedule
 
-SIZES = (60, 60, 24, 32, 13, 7)  # second, minute, hour, day, month, weekday
-STARTS = tuple(sum(SIZES[:field]) for field in range(len(SIZES)))
-WIDTH = sum(SIZES)
+Minutes = tuple[int, ...]
 
 
 class Index:
-    def __init__(self, buckets: Iterable[Bucket]) -> None:
-        by_zone: dict[tzinfo, list[Bucket]] = {}
-        for bucket in buckets:
-            by_zone.setdefault(bucket.schedule.timezone or UTC, []).append(bucket)
-        self._zones = {zone: _Table(members) for zone, members in by_zone.items()}
+    """A handler's schedules, each with its tasks. The lookup tables are built on first use."""
 
-    def add(self, bucket: Bucket) -> None:
-        self._zones.setdefault(bucket.schedule.timezone or UTC, _Table([])).add(bucket)
+    def __init__(self) -> None:
+        self.buckets: dict[str, Bucket] = {}
+        """By their text and zone: schedules that are equal today may have differed in the past."""
+        self.finer: dict[Bucket, None] = {}
+        """Those that whole minutes can't serve."""
+        self._by_meaning: dict[Schedule, list[Bucket]] | None = None
+        self._by_minute: dict[tzinfo, _Zone] | None = None
 
-    def remove(self, bucket: Bucket) -> None:
-        self._zones[bucket.schedule.timezone or UTC].remove(bucket)
+    def add(self, node: Node) -> None:
+        if (schedule := node.task.schedule) is None:
+            return
+        key = str(schedule)
+        if (bucket := self.buckets.get(key)) is None:
+            bucket = self.buckets[key] = Bucket(key, schedule)
+            if not schedule.on_whole_minutes:
+                self.finer[bucket] = None
+            self._by_meaning = None
+            if self._by_minute is not None:
+                self._file(self._by_minute, bucket)
+        bucket.nodes[node.name] = node
+        node.bucket = bucket
+
+    def remove(self, node: Node) -> None:
+        if (bucket := node.bucket) is None:
+            return
+        del bucket.nodes[node.name]
+        if not bucket.nodes:
+            del self.buckets[bucket.key]
+            self.finer.pop(bucket, None)
+            self._by_meaning = None
+            if self._by_minute is not None:
+                self._by_minute[bucket.schedule.timezone or UTC].remove(bucket)
+
+    def meaning(self, schedule: Schedule) -> list[Bucket]:
+        """The buckets whose schedule, or one of whose parts, gives the same instants as this."""
+        if self._by_meaning is None:
+            self._by_meaning = {}
+            for bucket in self.buckets.values():
+                for each in {bucket.schedule, *bucket.schedule.parts}:
+                    self._by_meaning.setdefault(each, []).append(bucket)
+        return self._by_meaning.get(schedule, [])
 
     def due(self, instant: int) -> list[Bucket]:
+        if self._by_minute is None:
+            self._by_minute = {}
+            for bucket in self.buckets.values():
+                self._file(self._by_minute, bucket)
         due = []
-        for zone, table in self._zones.items():
+        for zone, table in self._by_minute.items():
             wall = datetime.fromtimestamp(instant, zone)
-            # When the clock jumps, runs from the gap fall due, whatever their fields say.
+            # When the clock jumps, runs from the gap fall due, whatever their minute.
             jumped = wall.utcoffset() != datetime.fromtimestamp(instant - 1, zone).utcoffset()
-            candidates = table.places if jumped else table.allowing(wall)
-            due += [each for each in candidates if each.schedule.matches_timestamp(instant)]
+            for buckets in table.by_minutes.values() if jumped else table.at_minute[wall.minute]:
+                due += [each for each in buckets if each.schedule.matches_timestamp(instant)]
         return due
 
+    @staticmethod
+    def _file(zones: "dict[tzinfo, _Zone]", bucket: Bucket) -> None:
+        zone = bucket.schedule.timezone or UTC
+        (zones.get(zone) or zones.setdefault(zone, _Zone())).add(bucket)
 
-class _Table:
-    def __init__(self, buckets: list[Bucket]) -> None:
-        self.places = {bucket: place for place, bucket in enumerate(buckets)}
-        self._buckets = buckets
-        self._free: list[int] = []
-        rows = "".join(map(_row, reversed(buckets)))
-        self._columns = [int(rows[value::WIDTH] or "0", 2) for value in range(WIDTH)]
+
+class _Zone:
+    """One zone's buckets by their minute field, so that a tick asks only a few of them."""
+
+    def __init__(self) -> None:
+        self.by_minutes: dict[Minutes, dict[Bucket, None]] = {}
+        self.at_minute: list[list[dict[Bucket, None]]] = [[] for _ in range(60)]
 
     def add(self, bucket: Bucket) -> None:
-        place = self.places[bucket] = self._free.pop() if self._free else len(self._buckets)
-        self._buckets[place : place + 1] = [bucket]
-        self._toggle(bucket, place)
+        minutes = _minutes_of(bucket.schedule)
+        if minutes not in self.by_minutes:
+            buckets = self.by_minutes[minutes] = {}
+            for minute in minutes:
+                self.at_minute[minute].append(buckets)
+        self.by_minutes[minutes][bucket] = None
 
     def remove(self, bucket: Bucket) -> None:
-        self._free.append(place := self.places.pop(bucket))
-        self._toggle(bucket, place)
-
-    def _toggle(self, bucket: Bucket, place: int) -> None:
-        bit = 1 << place
-        for value, allowed in enumerate(_row(bucket)):
-            if allowed == "1":
-                self._columns[value] ^= bit
-
-    def allowing(self, wall: datetime) -> list[Bucket]:
-        values = wall.second, wall.minute, wall.hour, wall.day, wall.month, wall.isoweekday() % 7
-        bits = -1
-        for start, value in zip(STARTS, values, strict=True):
-            bits &= self._columns[start + value]
-        found = []
-        while bits:
-            place = bits.bit_length() - 1
-            bits ^= 1 << place
-            found.append(self._buckets[place])
-        return found[::-1]
+        minutes = _minutes_of(bucket.schedule)
+        buckets = self.by_minutes[minutes]
+        del buckets[bucket]
+        if not buckets:
+            del self.by_minutes[minutes]
+            for minute in minutes:
+                self.at_minute[minute].remove(buckets)
 
 
-def _row(bucket: Bucket) -> str:
-    s = bucket.schedule
-    days, weekdays = (None, None) if s.either_day else (s.days, s.weekdays)
-    return "".join(map(_digits, (s.seconds, s.minutes, s.hours, days, s.months, weekdays), SIZES))
-
-
-@lru_cache(4096)
-def _digits(values: tuple[int | str, ...] | None, size: int) -> str:
-    if values is None or isinstance(values[-1], str):  # a calendar term could be any day
-        return "1" * size
-    return "".join("01"[value in values] for value in range(size))
+def _minutes_of(schedule: Schedule) -> Minutes:
+    try:
+        return schedule.minutes
+    except CronrouteError:  # it has no fields, so it may be due at any minute
+        return tuple(range(60))

@@ -3,126 +3,107 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from datetime import tzinfo
+from typing import TYPE_CHECKING, Any
 
-from cronroute.core.invoke import invoke
-from cronroute.core.task import AN_HOUR, Task
 from cronroute.errors import ValidationError
-from cronroute.fleet.instants import Timing
-from cronroute.fleet.rows import NEVER, TaskRows, digest
-from cronroute.middleware.jitter import Jitter
-from cronroute.middleware.lock import Lock
-from cronroute.middleware.reporting import Reporting
-from cronroute.middleware.stack import CallNext, Middleware, merge, nest
 from cronroute.schedule import Schedule
-from cronroute.schedule.zones import zone_name
+
+if TYPE_CHECKING:
+    from cronroute.core.stack import Stack
+    from cronroute.core.task import Task
 
 
 class Bucket:
-    """The tasks whose schedules give the same instants."""
+    """The tasks that have one schedule, in one zone."""
 
-    __slots__ = ("nodes", "schedule")
+    __slots__ = ("key", "nodes", "schedule")
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, key: str, schedule: Schedule) -> None:
+        self.key = key
         self.schedule = schedule
         self.nodes: dict[str, Node] = {}
 
 
 class Node:
     __slots__ = (
-        "_call",
-        "_outer",
-        "_stored",
         "after",
         "bucket",
         "catch_up",
+        "coalesce",
         "dependents",
         "follows",
-        "jitter",
-        "locks",
+        "ledger_data",
         "name",
+        "needs_place",
+        "needs_place_first",
         "origin",
-        "resumed_at",
         "schedules",
         "sources",
+        "stack",
         "task",
+        "timezone",
     )
 
-    def __init__(self, name: str, task: Task, outer: Sequence[Middleware], follows: bool) -> None:
+    def __init__(
+        self, name: str, task: Task, stack: Stack, zone: tzinfo, follows: bool, is_limited: bool
+    ) -> None:
+        """`zone` is the handler's, and `is_limited` says whether it has `concurrency=`."""
         self.name = name
         self.task = task
-        self.follows = follows and bool(task.after)  # it is due whenever all its dependencies are
+        self.stack = stack
+        self.follows = follows and bool(task.after)
+        """Whether it has no trigger of its own, and is due whenever all its dependencies are."""
+        self.needs_place = is_limited or not task.is_async or task.isolate
+        self.needs_place_first = is_limited or (self.needs_place and not stack.start_delay)
+        """Whether it takes its place before its middleware, and not after that has waited."""
         self.after: tuple[str, ...] = ()
         self.dependents: dict[str, Node] = {}
         self.bucket: Bucket | None = None
-        self.resumed_at = NEVER
-        self.locks: tuple[Lock, ...] = ()
-        self.jitter = 0.0
-        for layer in (*outer, *task.middleware):
-            if isinstance(layer, Lock):
-                self.locks += (layer,)
-            elif isinstance(layer, Jitter):
-                self.jitter = layer.max_delay
-        self._outer = outer
-        self._call: CallNext | None = None
-        self._stored: tuple[TaskRows, Timing] | None = None
+        self.schedules: tuple[Schedule, ...] = () if task.schedule is None else (task.schedule,)
+        """It is due at the instants that all of these share."""
+        self.timezone = (task.schedule and task.schedule.timezone) or task.timezone or zone
+        self.sources = tuple({listener.source for listener in task.listeners})
+        self.origin = name  # firing that task reaches this one
+        self.catch_up = task.catch_up
+        self.coalesce = task.coalesce
+        self.ledger_data: Any = None  # what a ledger has worked out about it
 
     def derive(self, dependencies: Sequence[Node]) -> None:
         """Work out when it is due, and refuse a dependency that is never due with it."""
-        task = self.task
-        self.schedules: tuple[Schedule, ...] = () if task.schedule is None else (task.schedule,)
-        """It is due at the instants that all of these share."""
-        self.sources = tuple({listener.source for listener in task.listeners})
-        self.origin = self.name  # firing this task reaches it
-        self.catch_up = task.catch_up
+        if self.task.run_if != "succeeded" and not dependencies:
+            raise ValidationError(f"{self.name!r} has run_if=, which needs tasks in after=.")
         if self.follows:
             self._follow(dependencies)
             return
         for other in dependencies:
             shared = set(self.sources) & set(other.sources)
-            if not shared and not _ever_due(self.schedules, other.schedules):
+            if not _ever_due(self.name, self.schedules, other.schedules) and not shared:
                 raise _never_together(self.name, [other.name], "it")
 
     def _follow(self, dependencies: Sequence[Node]) -> None:
-        if _ever_due(*(other.schedules for other in dependencies)):
+        task = self.task
+        if _ever_due(self.name, *(other.schedules for other in dependencies)):
             self.schedules = tuple(dict.fromkeys(s for d in dependencies for s in d.schedules))
         shared = set.intersection(*(set(other.sources) for other in dependencies))
         self.sources = tuple(shared.union(self.sources))
-        own = math.inf if self.catch_up is AN_HOUR else self.catch_up  # the default sets no limit
-        self.catch_up = min(own, *(other.catch_up for other in dependencies))
+        own_catch_up = task.catch_up if task.has_own_catch_up else math.inf
+        self.catch_up = min(own_catch_up, *(other.catch_up for other in dependencies))
+        self.coalesce = all(other.coalesce for other in dependencies)
+        self.timezone = task.timezone or dependencies[0].timezone
+        if self.coalesce and not task.coalesce:
+            raise ValidationError(
+                f"{self.name!r} runs whenever its dependencies do, so put coalesce=False on the"
+                " task that has the schedule."
+            )
         if len({other.origin for other in dependencies}) == 1:
             self.origin = dependencies[0].origin
         elif not self.schedules and not shared:
             raise _never_together(self.name, [other.name for other in dependencies], "one another")
 
     @property
-    def call(self) -> CallNext:
-        if self._call is None:
-            self._call = nest(merge(self._outer, self.task.middleware), invoke)
-        return self._call
-
-    @property
-    def reporters(self) -> list[Reporting]:
-        return [m for m in (*self._outer, *self.task.middleware) if isinstance(m, Reporting)]
-
-    @property
-    def stored(self) -> tuple[TaskRows, Timing]:
-        """How a store knows it."""
-        if self._stored is None:
-            meaning = digest(*sorted(map(_fields, self.schedules)))[:12]
-            self._stored = (
-                TaskRows.of(self.name),
-                Timing(meaning, self.instants, None, self.resumed_at),
-            )
-        return self._stored
-
-    def timing(self, served_since: Mapping[str, int] | None) -> Timing:
-        timing = self.stored[1]
-        since = served_since.get(self.name) if served_since else None
-        return timing if since is None else timing._replace(served_since=since)
-
-    @property
-    def listens_only(self) -> bool:
+    def only_listens(self) -> bool:
         return bool(self.task.listeners) and self.task.schedule is None and not self.follows
 
     def is_due(self, instant: int) -> bool:
@@ -130,35 +111,42 @@ class Node:
 
     def instants(self, first: int, last: int, *, forward: bool = False) -> Iterator[int]:
         """Those from `first` to `last`, both included, at which it is due: latest first."""
-        seek, furthest, step, at = (
-            (Schedule.next_timestamp, max, 1, first)
-            if forward
-            else (Schedule.previous_timestamp, min, -1, last)
-        )
-        while self.schedules:  # each schedule in turn leaps to where another has got
-            found = {seek(schedule, at - step) for schedule in self.schedules}
-            if None in found or not first <= (at := furthest(t or 0 for t in found)) <= last:
-                return
-            if len(found) == 1:
-                yield at
-                at += step
+        return shared_instants(self.schedules, first, last, forward=forward)
 
 
-def _fields(s: Schedule) -> str:
-    """What a schedule means, in a form that stays the same from one release to the next."""
-    fields = (s.seconds, s.minutes, s.hours, s.days, s.months, s.weekdays, s.years, s.either_day)
-    return f"{fields} {s.timezone and zone_name(s.timezone)}"
+def shared_instants(
+    schedules: Sequence[Schedule], first: int, last: int, *, forward: bool = False
+) -> Iterator[int]:
+    """The instants from `first` to `last` that all the schedules have."""
+    furthest, step, at = (max, 1, first) if forward else (min, -1, last)
+    seeks = [each.next_timestamp if forward else each.previous_timestamp for each in schedules]
+    while seeks:  # each schedule in turn leaps to where another has got
+        found = {seek(at - step) for seek in seeks}
+        if None in found or not first <= (at := furthest(t or 0 for t in found)) <= last:
+            return
+        if len(found) == 1:
+            yield at
+            at += step
 
 
-def _ever_due(*timings: tuple[Schedule, ...]) -> bool:
+def _ever_due(name: str, *timings: tuple[Schedule, ...]) -> bool:
+    """Whether all these are ever due at once. Refuses those that are for only part of the year."""
     if not all(timings):
         return False
-    schedules = {schedule for timing in timings for schedule in timing}
+    schedules = list(dict.fromkeys(schedule for timing in timings for schedule in timing))
     if len(schedules) == max(map(len, timings)):
         return True
-    from cronroute.schedule.compare import ever_together
+    from cronroute.schedule.compare import ever_together, together_only_part_of_year
 
-    return ever_together(list(schedules))
+    if not ever_together(schedules):
+        return False
+    if together_only_part_of_year(schedules):
+        raise ValidationError(
+            f"{name!r} joins {' and '.join(repr(str(each)) for each in schedules)}, which coincide"
+            " for only part of the year, because their zones change their clocks differently."
+            " Give them one zone, or leave the dependent's schedule out."
+        )
+    return True
 
 
 def _never_together(name: str, others: list[str], whom: str) -> ValidationError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from cronroute.core.graph import in_order
@@ -10,7 +10,7 @@ from cronroute.core.node import Node
 
 
 class Job(NamedTuple):
-    """A task among those that are due with it."""
+    """A task, with only those of its dependencies and dependents that are due with it."""
 
     node: Node
     after: tuple[str, ...]
@@ -23,14 +23,14 @@ class Job(NamedTuple):
 Group = list[Job]
 
 
-def with_followers(nodes: Iterable[Node]) -> dict[str, Node]:
+def with_followers(nodes: Iterable[Node], only: Container[str] | None = None) -> dict[str, Node]:
     """These tasks, and each scheduleless one whose dependencies are all among them."""
     due = {node.name: node for node in nodes}
     lacking: dict[str, int] = {}
     queue = list(due.values())
     for node in queue:
         for name, dependent in node.dependents.items():
-            if dependent.follows and name not in due:
+            if dependent.follows and name not in due and (only is None or name in only):
                 lacking[name] = lacking.get(name, len(dependent.after)) - 1
                 if not lacking[name]:
                     due[name] = dependent
@@ -39,6 +39,7 @@ def with_followers(nodes: Iterable[Node]) -> dict[str, Node]:
 
 
 def groups_of(due: Mapping[str, Node]) -> list[Group]:
+    """Split the tasks into groups with no edge between them."""
     jobs = {
         name: Job(node, node.after and tuple(d for d in node.after if d in due), [])
         for name, node in due.items()

@@ -1,47 +1,87 @@
 """What happened: one Run for each task, and a Report for each tick or event."""
 
+from __future__ import annotations
+
 from collections.abc import Awaitable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from enum import StrEnum
 from typing import Any
 
-from cronroute.errors import TickFailed
-from cronroute.fleet.rows import Status as Status
+from cronroute.errors import CronrouteError, RecordedError
+from cronroute.runtime.failures import LONGEST_REASON as LONGEST_REASON
+from cronroute.runtime.failures import explain as explain
+from cronroute.runtime.failures import redacted_traceback
 
-LONGEST_REASON = 500
 MOST_NAMED = 5
+
+
+class Status(StrEnum):
+    """How a run went. A report holds only the first three, and history all of them."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+    RUNNING = "running"
+    CANCELLED = "cancelled"
+    LOST = "lost"
+    MISSED = "missed"
 
 
 @dataclass(slots=True)
 class Run:
-    """One task's outcome for one instant or event."""
+    """One task's outcome for one instant or event.
+
+    Attributes:
+        task: The task's name.
+        scheduled_at: The instant that it belongs to, in UTC. For an event, when that arrived.
+        status: How it went.
+        reason: Why it didn't succeed, in a line with secrets hidden.
+        result: What it returned. History has it only for a task with `keep_result=True`.
+        error: What it raised. In history, a RecordedError.
+        attempts: How many times its function was tried.
+        started_at: When it began, or None if it never did.
+        duration: In seconds, with its middleware.
+        trace_id: Shared by the runs of one tick or event.
+        source: "cron", "manual", "rerun", or an event's source.
+        event: "tick", "fire", or an event's name.
+        event_id: An event's id.
+        cursor: In history, pass it as `before=` for the next page.
+    """
 
     task: str
     scheduled_at: datetime
     status: Status
     reason: str | None = None
-    result: Any = None
-    error: BaseException | None = None
+    result: Any = field(default=None, repr=False)  # these two may hold secrets
+    error: BaseException | None = field(default=None, repr=False)
     attempts: int = 0
     started_at: datetime | None = None
-    duration: float | None = None  # seconds
+    duration: float | None = None
     trace_id: str = ""
     source: str = "cron"
     event: str = "tick"
     event_id: str | None = None
-    cursor: str | None = field(default=None, repr=False)  # for history(before=...)
+    cursor: str | None = field(default=None, repr=False)
+
+    def without_error(self) -> Run:
+        """A copy whose error is only its text, as in history, so that it can be pickled."""
+        return replace(self, error=None if self.error is None else RecordedError(self.reason))
 
 
 class Report(Mapping[str, Run]):
-    """Each routed task's Run, by name."""
+    """The Run of each task that a tick or event called for, by name. It prints as a table.
+
+    Attributes:
+        follow_ups: The reports of the events that its tasks emitted, and of other work in the call.
+        deferred: Whether a task was skipped because it is busy or paused, or its key is held.
+            Don't acknowledge such an event: have it sent again.
+    """
 
     def __init__(self, runs: dict[str, Run] | None = None) -> None:
         self._runs = {} if runs is None else runs
         self.follow_ups: list[Report] = []
-        """The reports of the events that its tasks emitted, and of other work in the same call."""
         self.deferred = False
-        """Whether a task was skipped as it, or its key, is busy: an event should come again."""
 
     def __getitem__(self, task: str) -> Run:
         return self._runs[task]
@@ -53,26 +93,30 @@ class Report(Mapping[str, Run]):
         return len(self._runs)
 
     def all_runs(self) -> list[Run]:
-        """Its runs, then those of its follow-ups."""
+        """Its own runs, then those of its follow-ups."""
         return [*self._runs.values(), *(run for r in self.follow_ups for run in r.all_runs())]
 
     @property
     def failures(self) -> list[Run]:
+        """The runs that failed, follow-ups included."""
         failed = Status.FAILED
         return [run for run in self.all_runs() if run.status is failed]
 
     @property
     def ok(self) -> bool:
+        """Whether nothing failed. A skipped task is no failure."""
         return not self.failures
 
-    def raise_for_failures(self) -> "Report":
+    def raise_for_failures(self) -> Report:
+        """Return the report if it is `ok`, and raise TickFailed if not."""
         if not (failures := self.failures):
             return self
         named = [f"{run.task!r} ({one_line(run.reason or '')})" for run in failures[:MOST_NAMED]]
         more = f" and {len(failures) - MOST_NAMED} more" * (len(failures) > MOST_NAMED)
         message = f"{len(failures)} of {len(self.all_runs())} failed: {', '.join(named)}{more}"
         errors = {id(run.error): run.error for run in failures if run.error is not None}
-        raise TickFailed(message, self) from BaseExceptionGroup("failures", list(errors.values()))
+        causes = [_without_secrets(error) for error in errors.values()]
+        raise TickFailed(message, self) from BaseExceptionGroup("failures", causes)
 
     def __repr__(self) -> str:
         return f"Report({ {name: str(run.status) for name, run in self._runs.items()} })"
@@ -84,12 +128,57 @@ class Report(Mapping[str, Run]):
         return "\n".join(lines) or "Nothing was due."
 
 
+class TickFailed(CronrouteError):
+    """At least one task failed. `report` holds every run, and the traceback every failure."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message, report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class RunIncomplete(CronrouteError):
+    """What an error reporter hears when a run was lost, missed or cancelled.
+
+    Attributes:
+        run: The run. Its `status` says which of the three it is.
+        count: How many instants were missed in this outage. Otherwise 1.
+    """
+
+    def __init__(self, run: Run, count: int = 1) -> None:
+        super().__init__(run, count)
+        self.run = run
+        self.count = count
+
+    def __str__(self) -> str:
+        others = f", one of {self.count:,} in this outage" * (self.count > 1)
+        return f"{heading(self.run)} {outcome(self.run)}{others}"
+
+
+def _without_secrets(error: BaseException) -> BaseException:
+    """Platforms log an uncaught error's traceback, so one with a secret is replaced by its text."""
+    text = redacted_traceback(error)
+    return error if text is None else RecordedError(text)
+
+
 async def report_of(call: Awaitable[Report]) -> Report:
     """The call's report, failed or not. Each failure's traceback is already in the log."""
     try:
         return await call
     except TickFailed as failed:
         return failed.report
+
+
+def heading(run: Run) -> str:
+    """Such as "'backup' (2027-01-04T10:00:00Z)" or "'review' (github push)"."""
+    cause = f"{run.scheduled_at:%Y-%m-%dT%H:%M:%SZ}"
+    if run.event_id is not None:
+        cause = one_line(f"{run.source} {run.event}")
+    elif run.source != "cron":
+        cause = f"{run.event} of {cause}"
+    return f"{run.task!r} ({cause})"
 
 
 def outcome(run: Run) -> str:
@@ -104,17 +193,8 @@ def outcome(run: Run) -> str:
     return f"{text}: {one_line(run.reason)}" if run.reason else text
 
 
-def explain(error: BaseException) -> str:
-    text = type(error).__name__
-    with suppress(Exception):  # its __str__ may be broken too
-        text += f": {error}" if str(error) else ""
-    return text[:LONGEST_REASON]
-
-
 def one_line(text: str) -> str:
     """With line breaks and terminal codes escaped, so that text can't pose as other output."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    )
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

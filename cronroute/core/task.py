@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable
 from datetime import tzinfo
-from functools import partial
-from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, get_args
 
-from cronroute.core.triggers import MANUAL, Event, Tick, check_name
+from cronroute.core.signature import BY_POSITION, context_parameter, name_of
+from cronroute.core.stack import Middleware, check_stack, is_async
+from cronroute.core.triggers import MANUAL, RERUN, Event, Tick, check_name
 from cronroute.errors import ValidationError
-from cronroute.middleware.stack import Middleware, check_stack, is_async
 from cronroute.runtime.arguments import Duration, seconds
-from cronroute.schedule import Schedule, parse_cron
+from cronroute.schedule import Schedule, needs_seed, parse_cron
 from cronroute.schedule.zones import resolve_zone
 
 if TYPE_CHECKING:
@@ -21,18 +19,23 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 Dependency = str | Function
+RunIf = Literal["succeeded", "failed", "ended"]
 
-DEFAULT_CATCH_UP, AN_HOUR = "1h", 3600.0
-BY_POSITION = "*"
+DEFAULT_CATCH_UP = 3600.0
 
 
 class TaskOptions(TypedDict, total=False):
+    """The options of `Task`, which the decorators take too."""
+
     after: Dependency | Iterable[Dependency]
     middleware: Iterable[Middleware]
     timezone: str | tzinfo | None
-    catch_up: Duration
+    catch_up: Duration | None
     idempotent: bool
     isolate: bool
+    run_if: RunIf
+    coalesce: bool
+    keep_result: bool
 
 
 class Listener(NamedTuple):
@@ -44,7 +47,7 @@ class Listener(NamedTuple):
 
     @classmethod
     def checked(cls, source: str, name: str, when: Callable[[Event], object] | None) -> Listener:
-        if check_name(source, "An event's source") in (Tick.source, MANUAL, "*"):
+        if check_name(source, "An event's source") in (Tick.source, MANUAL, RERUN, "*"):
             raise ValidationError(
                 f"{source!r} isn't a source to listen to. Give a task a schedule for ticks;"
                 " any task can be fired; and each source takes a decorator of its own."
@@ -55,19 +58,53 @@ class Listener(NamedTuple):
 
 
 class Task:
-    """A sync or async callable with its schedule. It gets `ctx` if it has a required parameter."""
+    """A function with its schedule and options, to give to a CronHandler.
+
+    Args:
+        fn: Any sync or async callable. It gets `ctx` if it has a required parameter.
+        schedule: An expression, a list of them, a Schedule or a builder. The task's name is the
+            seed for any `H`. With neither a schedule nor `after`, the task runs only when fired.
+        after: The names or functions of tasks that must end first. With no schedule, the task runs
+            whenever they do.
+        middleware: Wraps this task, inside the handler's own.
+        timezone: The zone of its schedule and of `ctx.local_time`. The default is the handler's.
+        catch_up: How late a missed instant may still run. The default is an hour, or for a task
+            with no schedule whatever its dependencies allow. 0 means never.
+        idempotent: Whether a run that was lost or cancelled may run again.
+        isolate: Whether to run in a child process, which a timeout kills.
+        run_if: How its dependencies must have ended: all "succeeded", one "failed", or "ended"
+            in any way.
+        coalesce: After downtime, whether to run only the latest missed instant. False runs every
+            one within `catch_up`, oldest first.
+        keep_result: Whether history keeps what it returns, if that is JSON of up to 2 KB.
+
+    Raises:
+        InvalidCron: The schedule can't be read.
+        ValidationError: The function can't be called as a task, or an option is wrong.
+
+    Example:
+        >>> def backup(ctx): ...
+        >>> Task(backup, "30 2 * * *", timezone="Europe/Berlin", catch_up="6h")
+        Task(backup, 'CRON_TZ=Europe/Berlin 30 2 * * *')
+    """
 
     __slots__ = (
         "after",
         "catch_up",
+        "coalesce",
         "ctx_parameter",
         "fn",
+        "has_own_catch_up",
         "idempotent",
         "is_async",
         "isolate",
+        "keep_result",
         "listeners",
         "middleware",
+        "run_if",
         "schedule",
+        "timezone",
+        "unseeded",
     )
 
     def __init__(
@@ -78,31 +115,45 @@ class Task:
         after: Dependency | Iterable[Dependency] = (),
         middleware: Iterable[Middleware] = (),
         timezone: str | tzinfo | None = None,
-        catch_up: Duration = DEFAULT_CATCH_UP,
+        catch_up: Duration | None = None,
         idempotent: bool = False,
         isolate: bool = False,
+        run_if: RunIf = "succeeded",
+        coalesce: bool = True,
+        keep_result: bool = False,
     ) -> None:
         self.fn = fn
-        self.is_async, self.ctx_parameter = _examine(fn)
+        self.ctx_parameter = context_parameter(fn)
+        self.is_async = is_async(fn)
+        self.timezone = None if timezone is None else resolve_zone(timezone)
         self.schedule: Schedule | None = None
+        self.unseeded = schedule if schedule is not None and needs_seed(schedule) else None
+        """A schedule with `H`, as it was given. The handler seeds it with the task's name."""
         if schedule is not None:
-            self.schedule = parse_cron(schedule, timezone=timezone)
-        elif timezone is not None:
-            resolve_zone(timezone)
+            seed = None if self.unseeded is None else name_of(fn)
+            self.schedule = parse_cron(schedule, timezone=timezone, seed=seed)
         self.after = _dependencies(after)
         self.middleware = check_stack(middleware)
-        self.catch_up = AN_HOUR if catch_up is DEFAULT_CATCH_UP else seconds(catch_up, "catch_up")
+        self.has_own_catch_up = catch_up is not None
+        self.catch_up = DEFAULT_CATCH_UP if catch_up is None else seconds(catch_up, "catch_up")
         self.idempotent = idempotent
         self.isolate = isolate
+        self.coalesce = coalesce
+        self.keep_result = keep_result
         self.listeners: tuple[Listener, ...] = ()
+        self.run_if = run_if
+        if run_if != "succeeded" and run_if not in get_args(RunIf):
+            raise ValidationError(
+                f"run_if is one of {', '.join(get_args(RunIf))}, not {run_if!r:.60}."
+            )
         if isolate:
-            from cronroute.core.isolation import check_isolable
+            from cronroute.runtime.child_process import check_isolable
 
             check_isolable(fn)
 
     def __copy__(self) -> Task:
         twin = object.__new__(Task)
-        for name in self.__slots__:
+        for name in Task.__slots__:
             setattr(twin, name, getattr(self, name))
         return twin
 
@@ -110,6 +161,7 @@ class Task:
         return f"Task({name_of(self.fn)}, {self.schedule and str(self.schedule)!r})"
 
     def call(self, ctx: object) -> Any:
+        """Call the function alone, with `ctx` if it takes one."""
         if not self.ctx_parameter:
             return self.fn()
         if self.ctx_parameter == BY_POSITION:
@@ -117,50 +169,12 @@ class Task:
         return self.fn(**{self.ctx_parameter: ctx})
 
 
-def name_of(fn: object) -> str:
-    while isinstance(fn, partial):
-        fn = fn.func
-    return getattr(fn, "__name__", type(fn).__name__)
-
-
 def _dependencies(after: Dependency | Iterable[Dependency]) -> tuple[Dependency, ...]:
+    if after == ():
+        return ()
     several = isinstance(after, Iterable) and not isinstance(after, str) and not callable(after)
     found: tuple[Any, ...] = tuple(after) if several else (after,)  # type: ignore[arg-type]
     for dependency in found:
         if not isinstance(dependency, str) and not callable(dependency):
             raise ValidationError(f"after= takes task names or functions, not {dependency!r:.60}.")
     return found
-
-
-def _examine(fn: Function) -> tuple[bool, str]:
-    """Whether it is async, and how it takes `ctx`: not at all, by position, or by this keyword."""
-    if type(fn) is FunctionType and not fn.__dict__:  # inspect takes longer than all the rest
-        code = fn.__code__
-        needed = code.co_argcount - len(fn.__defaults__ or ())
-        yields = code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)
-        if needed <= 1 and not code.co_kwonlyargcount and not yields:
-            return bool(code.co_flags & inspect.CO_COROUTINE), BY_POSITION * needed
-    if not callable(fn):
-        raise ValidationError(
-            f"A task is a function, not {fn!r:.60}. Pass it first, and without calling it."
-        )
-    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-        raise ValidationError(f"{name_of(fn)} has a `yield`, so calling it would run nothing.")
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except ValueError:  # some built-in functions have no signature
-        parameters = []
-    required = [
-        p
-        for p in parameters
-        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-    if len(required) > 1:
-        raise ValidationError(
-            f"{name_of(fn)} needs {', '.join(p.name for p in required)}, but a task gets only ctx."
-            " Bind the others with functools.partial, or read them from ctx.env."
-        )
-    if not required:
-        return is_async(fn), ""
-    (only,) = required
-    return is_async(fn), only.name if only.kind is only.KEYWORD_ONLY else BY_POSITION

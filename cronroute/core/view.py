@@ -64,13 +64,15 @@ class HandlerView:
     @property
     def tick_schedules(self) -> tuple[Schedule, ...]:
         """The schedules whose ticks the handler expects: its drivers, or else its tasks' own."""
-        return self.drivers or tuple(self._router.graph.buckets)
+        buckets = list(self._router.graph.index.buckets.values())
+        return self.drivers or tuple(
+            dict.fromkeys(part for bucket in buckets for part in bucket.schedule.parts)
+        )
 
     @property
     def has_locks(self) -> bool:
         """Whether any task has `with_lock`, and so remembers instants even without `store=`."""
-        with self._router.lock:
-            return any(node.locks for node in self._router.graph.nodes.values())
+        return bool(self._router.graph.locked)
 
     def would_run(self, tick: Tick) -> set[str]:
         """The names of the tasks that this tick runs. Raises UnroutedTick for an unknown `cron`."""

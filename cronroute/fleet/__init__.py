@@ -1,1 +1,1 @@
-"""The rules for claims, leases and history, written once for every store."""
+"""Once per instant across replicas: claims, leases, catch-up and history, over any store."""

@@ -1,82 +1,265 @@
-"""A claim: one task's right to run for one instant or event, and the record of how it went."""
+"""A claim is one task's right to run for one occurrence. A group is claimed whole, in one change.
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+This is what all kinds share: starting a claimed task, and recording how it ended.
+"""
 
-from cronroute.fleet.leases import Holder
-from cronroute.fleet.rows import NOBODY, Head, Record, Status, TaskRows, session_key
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import ClassVar
+
+from cronroute.core.node import Node
+from cronroute.core.occurrence import Occurrence, Outcome, Settled
+from cronroute.core.plan import Job
+from cronroute.core.report import Run, Status
+from cronroute.errors import LockHeld, LockLost
+from cronroute.fleet.batches import Batch
+from cronroute.fleet.declarations import declared
+from cronroute.fleet.format import Pause, Record, RecordWriter, result_members
+from cronroute.fleet.leases import Holder, lease_lost
+from cronroute.fleet.progress import Watch
+from cronroute.fleet.session import Session
 from cronroute.fleet.transactions import Steps
+from cronroute.runtime.clock import clock
 from cronroute.stores.protocol import Change
 
-NEVER_RAN = (Status.SKIPPED, Status.MISSED)
+RESULT_LIMIT = 2048  # characters of JSON that `keep_result` keeps
 
 
-class Terms(NamedTuple):
-    """What all the claims of one tick or event share."""
+class Request:
+    """What all the claims of one occurrence share."""
 
-    instant: int
-    name: str  # of its new records
-    claimed: str  # the details of a record that waits for its turn
-    started: str
+    def __init__(
+        self,
+        occurrence: Occurrence,
+        caller: str,
+        placed: Collection[str],
+        watches: dict[str, Watch],
+        is_late: bool,
+    ) -> None:
+        self.occurrence = occurrence
+        self.caller = caller
+        self.placed = placed
+        self.watches = watches
+        self.is_late = is_late
+        """Whether it catches up. Then it is no news that another replica got there first."""
+        self.clock = clock()
+        self.writer: RecordWriter
+        self.record_name: str
 
-
-@dataclass(slots=True, kw_only=True, eq=False)
-class Claim(Holder):
-    """The steps that claim a group fill in the fields from `won` on and, for an event, `key`."""
-
-    rows: TaskRows
-    key: str  # the record's
-    starts_at_once: bool  # its claim does the work of `starting`, which saves two round trips
-    needs_own_lease: bool
-    leases_at_start: bool
-    other_keys: list[str]  # those of its locks
-    won: bool = False
-    earlier: Record | None = None  # the record that stood in its way, or that it replaces
-    busy: bool = False  # it lost only because the task is running, or one of the keys is held
-    repeats: int | None = None  # the instant, if an earlier run of it was lost or cancelled
-
-    def record(self, terms: Terms) -> str:
-        return (
-            f"running {self.session.id} {terms.started if self.starts_at_once else terms.claimed}"
+    def can_start_now(self, job: Job) -> bool:
+        node = job.node
+        return not (
+            job.after
+            or node.stack.start_delay
+            or (node.needs_place_first and node.name not in self.placed)
+            or node.name in self.occurrence.settled
         )
 
-    def starting(self, details: str, change: Change) -> Steps[None]:
-        """Mark the task as started, unless the claim has lapsed or been overtaken."""
-        session, rows = self.session, self.rows
-        alive, record, lease = yield [session.key, self.key, rows.lease]
+
+class Claim(Holder):
+    """One task's part of a GroupClaim."""
+
+    __slots__ = (
+        "change",
+        "earlier",
+        "final_run",
+        "is_won",
+        "job",
+        "key",
+        "last_success",
+        "may_own",
+        "needs_own_lease",
+        "node",
+        "outcome",
+        "rows",
+        "starts",
+    )
+
+    def __init__(self, session: Session, job: Job, needs_own_lease: bool) -> None:
+        self.job = job
+        self.node: Node = job.node
+        self.rows = declared(job.node).rows
+        Holder.__init__(self, session, self.rows.escaped)
+        self.needs_own_lease = needs_own_lease
+        self.key = ""  # its record's
+        self.starts = False
+        """Whether the latest step marks it as started, or is to."""
+        self.is_won = False
+        """Whether the latest step took its record."""
+        self.may_own = False
+        """Whether its record may be ours. After a lost reply, that can't be known."""
+        self.outcome: Outcome | None = None
+        self.earlier: Record | None = None  # the record that it replaces, or that stood in its way
+        self.last_success: int | None = None
+        self.change: Change | None = None  # the latest that it wrote
+        self.final_run: Run | None = None
+        """How a thread that outlived the run ended. It prevails, in whatever order writes land."""
+
+    def read_or_recall(self, change: Change, keys: list[str]) -> Steps[list[str | None]]:
+        """These rows. The first time, as its last change left them: a wrong guess only fails."""
+        last, self.change = self.change, None
+        if last is not None:
+            known = last.expect | last.put
+            if known.keys() >= set(keys):
+                values = [known[key] for key in keys]
+                change.expect.update(zip(keys, values, strict=False))
+                return values
+        return (yield keys)  # type: ignore[no-any-return]
+
+    def overlap(self, held: LockHeld) -> Outcome:
+        return Outcome(Status.SKIPPED, str(held), held, elsewhere=True, deferred=True)
+
+
+class GroupClaim(ABC):
+    """The claims, in one store, of tasks that `after` joins. A subclass has one kind's rules."""
+
+    is_exclusive: ClassVar[bool] = True
+    """Whether `store=` keeps its runs from overlapping."""
+
+    __slots__ = ("claims", "has_begun", "is_main", "may_stand_by", "outcome", "request", "session")
+
+    def __init__(
+        self, request: Request, session: Session, jobs: Sequence[Job], is_main: bool
+    ) -> None:
+        """`is_main` says whether this is the handler's store, and not only a lock's."""
+        self.request = request
+        self.session = session
+        self.is_main = is_main
+        self.claims = [Claim(session, job, is_main and self.is_exclusive) for job in jobs]
+        self.outcome: Outcome | None = None
+        """What keeps all its tasks from running, whatever their claims say."""
+        self.has_begun = False
+        self.may_stand_by = False
+        """Whether this is the whole group's only claim, so that one change can take it over."""
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, request: Request) -> None:
+        """Give the request its `writer` and `record_name`."""
+
+    @abstractmethod
+    def submit(self, batch: Batch) -> None:
+        """Add the step that claims the group. It gives each claim that lost an `outcome`."""
+
+    def after_commit(self) -> bool:
+        """The step of `submit` is in. Returns whether it found that the store has lost data."""
+        for claim in self.claims:
+            claim.may_own = claim.is_won
+        return False
+
+    @property
+    def refusal(self) -> Outcome | None:
+        """If none of it is ours, an outcome that stands for the whole."""
+        if self.outcome or any(claim.is_won or not claim.outcome for claim in self.claims):
+            return self.outcome
+        return self.claims[0].outcome
+
+    @property
+    def needs_recheck(self) -> bool:
+        """Whether its tasks may need catching up."""
+        return False
+
+    @property
+    def waits_elsewhere(self) -> bool:
+        """Whether another replica has it, and this one could take it over if that one stops."""
+        return False
+
+    def withdraw(self) -> bool:
+        """Give it up for others to run, if it hasn't begun and its kind allows that."""
+        return False
+
+    def hands_back(self, run: Run) -> bool:
+        """Whether a run that ended like this goes on record as never started."""
+        return False
+
+    async def admit(self, claim: Claim) -> None:  # noqa: B027 (only some kinds need it)
+        """The task has a place."""
+
+    async def start(self, claim: Claim) -> None:
+        """Commit that the task has started, and hold its own lease. Raises Settled or LockLost."""
+        session, name = self.session, claim.node.name
+        if not claim.starts and session.is_alive:
+            await session.commit_with_retry(partial(self._starting, claim))
+        if claim.outcome:
+            raise Settled(claim.outcome)
+        if not (claim.starts and session.is_alive):
+            raise lease_lost(name)
+        if claim.needs_own_lease and not claim.leases.get(claim.rows.lease):
+            await self.acquire(claim, name, claim.node.stack.start_delay, claim.rows.lease)
+        self.has_begun = True
+
+    async def acquire(self, claim: Claim, name: str, wait: float, key: str | None = None) -> None:
+        try:
+            await claim.acquire(name, wait, key)
+        except LockHeld as held:
+            raise Settled(claim.overlap(held)) from None
+
+    def _starting(self, claim: Claim, change: Change) -> Steps[None]:
+        if claim.is_closed:
+            return
+        session, rows = self.session, claim.rows
+        is_alive, record, lease, _ = yield [session.key, claim.key, rows.lease, rows.state]
         # A record that is gone was dropped as old, which no other replica can undo.
-        self.won = bool(alive) and (record is None or session.owns(Record.read(record).owner))
-        if self.won and self.repeats is not None:
-            self.won = Head.read((yield [rows.head])[0]).claimed <= self.repeats
-        if self.won and self.leases_at_start:
-            yield from self.take(change, rows.name, rows.lease, lease)
-        if self.won and record is not None:
-            change.put[self.key] = f"running {session.id} {details}"
+        is_ours = bool(is_alive) and (record is None or session.owns(Record.read(record).owner))
+        claim.outcome = (yield from self.check_start(claim)) if is_ours else None
+        claim.starts = is_ours and claim.outcome is None
+        if claim.starts:
+            if claim.needs_own_lease:
+                yield from claim.take(change, rows.name, rows.lease, lease)
+            if record is not None:
+                now = self.request.clock.time()
+                change.put[claim.key] = self.request.writer.started(session.id, now)
+            claim.change = change
 
-    def finishing(self, status: Status, details: str, release: bool, change: Change) -> Steps[None]:
-        """Record the outcome, unless another replica has taken the instant over since."""
-        keys = list(self.leases) if release else []
-        record, *leases = yield [self.key, *keys]
+    def check_start(self, claim: Claim) -> Steps[Outcome | None]:
+        """A reason not to start a claimed task after all."""
+        yield from ()
+        return None
+
+    def finishing(self, claim: Claim, run: Run, release: bool, change: Change) -> Steps[None]:
+        """Record the run, unless another replica has taken it over since, and free its keys."""
+        leases = list(claim.leases) if release else []
+        keys = [claim.key, *self.rows_to_finish(claim), *leases]
+        record, *rows = yield from claim.read_or_recall(change, keys)
+        run = claim.final_run or run
         if record is not None and self.session.owns(record.split(" ", 2)[1]):
-            owner = NOBODY if status is Status.MISSED else self.session.id
-            change.put[self.key] = f"{status} {owner} {details}"
-            if self.repeats is not None and self.earlier and status in NEVER_RAN:
-                change.put[self.key] = str(self.earlier)
-        self.release(change, dict(zip(keys, leases, strict=True)))
+            self.write_ending(change, claim, run, record, rows)
+        if leases:
+            claim.release(change, zip(leases, rows[-len(leases) :], strict=False))
+
+    def rows_to_finish(self, claim: Claim) -> tuple[str, ...]:
+        """The other rows that `write_ending` needs."""
+        return ()
+
+    def write_ending(
+        self, change: Change, claim: Claim, run: Run, record: str, rows: list[str | None]
+    ) -> None:
+        change.put[claim.key] = self.ended(claim, run)
+
+    def ended(self, claim: Claim, run: Run) -> str:
+        started = run.started_at
+        return self.request.writer.ended(
+            status_on_record(run),
+            self.session.id,
+            None if started is None else (started.timestamp(), run.duration, run.attempts),
+            run.reason,
+            "" if run.result is None else self.result_on_record(claim, run),
+        )
+
+    def result_on_record(self, claim: Claim, run: Run) -> str:
+        return result_members(run.result, RESULT_LIMIT * claim.node.task.keep_result, False)
+
+    def close(self) -> None:  # noqa: B027 (only some kinds need it)
+        """All its tasks have ended."""
 
 
-def settle(change: Change, rows: Iterable[tuple[str, str | None]]) -> Steps[dict[str, Record]]:
-    """The records in these rows, which have been read, with those of dead sessions marked lost.
+def status_on_record(run: Run) -> Status:
+    return Status.LOST if isinstance(run.error, LockLost) else run.status
 
-    The mark is a write, so it fails, and the step runs again, if the run has just ended.
-    """
-    records = {key: Record.read(row) for key, row in rows if row is not None}
-    running = [key for key, record in records.items() if record.status == Status.RUNNING]
-    if running:
-        sessions = yield [session_key(records[key].owner) for key in running]
-        for key, alive in zip(running, sessions, strict=True):
-            if not alive:
-                records[key] = records[key]._replace(status=Status.LOST)
-                change.put[key] = str(records[key])
-    return records
+
+def paused(pause: Pause) -> Outcome:
+    reason = f"it is paused: {pause.reason}" if pause.reason else "it is paused"
+    return Outcome(Status.SKIPPED, reason, elsewhere=True, deferred=True)

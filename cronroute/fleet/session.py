@@ -1,212 +1,252 @@
 """A session: one expiring row, renewed by a heartbeat, that keeps claims and leases alive.
 
 A thousand running tasks then cost one renewal, and a dead process frees all that it held at once.
+A session also lists its runs in the store, so that others can find and announce them if it dies.
 """
 
 import asyncio
-import logging
+import math
 import os
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any
 
 from cronroute.errors import StoreUnavailable
-from cronroute.fleet.calls import ask, in_turn
-from cronroute.fleet.rows import session_key
-from cronroute.fleet.transactions import Step, Transactions
+from cronroute.fleet.batches import Batch, next_batch
+from cronroute.fleet.format import News, in_flight_key, session_key, write_in_flight
+from cronroute.fleet.heartbeat import GIVE_UP_AFTER, Heartbeat
+from cronroute.fleet.transactions import Step, Transactions, putting
 from cronroute.runtime.clock import clock
+from cronroute.runtime.failures import log
+from cronroute.runtime.text import digest
 from cronroute.stores.protocol import CALL_LIMIT, Change, Store
 
 DEFAULT_TTL = 30.0
-SURE_SHARE = 0.9  # of the ttl: the holder gives up before the store lets another in
 KEEP_TRYING = 3600  # seconds for which an outcome that couldn't be written is tried again
 
-log = logging.getLogger("cronroute")
+_row_numbers = count()
 
 
-def new_id() -> str:
-    return os.urandom(16).hex()
-
-
-class _Queued(NamedTuple):
-    steps: Sequence[Step]
-    persist: bool
-    done: "asyncio.Future[None]"
-
-
-class Session(Transactions):
-    """It opens with its first write, and closes when its last user leaves."""
+class Session:
+    """It opens with the first write that needs it, and closes when its last user leaves."""
 
     def __init__(self, store: Store, caller: str, ttl: float) -> None:
-        super().__init__(store)
+        self.store = store
         self.caller = caller
         self.id = f"{caller}-{round(ttl * 1000)}"
         self.key = session_key(self.id)
-        self._is_open = False
+        self.is_open = False
+        self.renewed_at = self.alive_until = -math.inf  # on the monotonic clock
         self.on_lost: Callable[[Session], object] | None = None  # called from any thread
+        self.unannounced: set[str] = set()  # the keys of its rows of news
+        self.is_shortening = False
         self._ttl = ttl
+        self._pid = os.getpid()
         self._clock = clock()
         self._context = copy_context()
-        self._loop = self._clock.lease_loop() if store.any_loop else asyncio.get_running_loop()
-        self._sure_until = 0.0
-        self._heartbeat: Future[None] | None = None
+        self._lease_loop = (
+            self._clock.lease_loop() if store.any_loop else asyncio.get_running_loop()
+        )
+        self._heartbeat: Heartbeat | None = None
+        self._is_needed = False
+        self._unlisted: list[str] = []
+        self._own_rows: list[str] = []  # to delete when it closes
         self._users = 1
         self._users_lock = threading.Lock()
-        self._queue: list[_Queued] = []
+        self._batches: dict[Batch, list[Step]] = {}  # each with its steps that mustn't be lost
         self._backlog: list[Future[None]] = []
-        self._flusher: asyncio.Task[None] | None = None
+        self._closing: Batch | None = None
 
     @property
-    def alive(self) -> bool:
-        return self._is_open and self._clock.monotonic() < self._sure_until
+    def is_alive(self) -> bool:
+        return self.is_open and self._clock.monotonic() < self.alive_until
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any of its steps is on the way to the store."""
+        return bool(self._batches)
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child, which must leave its parent's sessions alone."""
+        return self._pid == os.getpid()
 
     def owns(self, owner: str) -> bool:
         # By caller, not by session: two store objects may well be the same store.
         return owner.startswith(self.caller)
 
-    def submit(self, *steps: Step, persist: bool = False) -> "asyncio.Future[None]":
-        """Commit steps, in order, together with all others that come before the store is free.
+    # For steps.
 
-        With `persist`, an outage is no error: they are tried again in the background.
-        """
-        loop = asyncio.get_running_loop()
-        done = loop.create_future()
-        self._queue.append(_Queued(steps, persist, done))
-        if self._flusher is None:
-            self._flusher = loop.create_task(self._flush())
-        return done
+    def hold(self, record_key: str | None = None) -> None:
+        """Say that this change names the session as the owner of a lease, or of this record."""
+        self._is_needed = True
+        if record_key:
+            self._unlisted.append(record_key)
 
-    async def insist(self, step: Step) -> None:
+    def leave_news(self, change: Change, about: str, news: list[News]) -> None:
+        """Store what must be announced, so that another process does it if this one can't."""
+        key = in_flight_key(self.id, digest(about)[:16])
+        change.put[key] = write_in_flight([], news)
+        self.unannounced.add(key)
+        self.hold()
+
+    def forget_news(self, keys: list[str]) -> None:
+        self._own_rows += keys
+
+    # Committing.
+
+    def batch(self) -> Batch:
+        """The batch that is committed next. The session stays open until it has ended."""
+        batch = next_batch(self.store, self)
+        if batch not in self._batches:
+            self._batches[batch] = []
+            batch.riders[self] = None
+            batch.callbacks.append(self._after_batch)
+            self.enter()
+        return batch
+
+    async def commit(self, *steps: Step) -> None:
+        batch = self.batch()
+        batch.steps += steps
+        await batch.committed()
+
+    async def commit_with_retry(self, step: Step) -> None:
         """Commit a step, waiting out an outage for as long as the session lasts."""
         while True:
             try:
-                return await self.submit(step)
+                return await self.commit(step)
             except StoreUnavailable:
-                if not self.alive:
+                if not self.is_alive:
                     raise
 
-    async def _flush(self) -> None:
-        batch = self._queue
-        try:
-            while self._queue:
-                batch, self._queue = self._queue, []
-                try:
-                    await self.run([step for queued in batch for step in queued.steps])
-                except Exception as error:
-                    self._fail(batch, error)
-                for queued in batch:
-                    if not queued.done.done():
-                        queued.done.set_result(None)
-        except asyncio.CancelledError:
-            self._fail(batch + self._queue, StoreUnavailable("The event loop is closing."))
-            self._queue = []
-            raise
-        finally:
-            self._flusher = None
+    def record(self, step: Step) -> Batch:
+        """Commit a step. If the store is down, keep trying in the background."""
+        batch = self.batch()
+        batch.steps.append(step)
+        self._batches[batch].append(step)
+        return batch
 
-    def _fail(self, batch: list[_Queued], error: Exception) -> None:
-        lasting = [step for queued in batch if queued.persist for step in queued.steps]
-        if lasting and self._heartbeat:
-            log.warning("%d outcomes aren't recorded yet; trying on: %s", len(lasting), error)
-            self.enter()
-            if backlog := self._spawn(self._persist(lasting)):
-                self._backlog.append(backlog)
-        for _, persist, done in batch:
-            if done.done():
-                continue
-            if persist:
-                done.set_result(None)
-            else:
-                done.set_exception(error)
+    def record_and_leave(self, step: Step) -> None:
+        """Commit a step in the background, and then `leave`. Any thread may call it."""
+        self._spawn(self._keep_trying([step]))
+
+    def before_write(self) -> Change | None:
+        change = Change({}, {}, {})
+        if self._is_needed and not self.is_open:
+            change.put[self.key], change.ttl[self.key] = "1", self._ttl
+            self.renewed_at = self._clock.monotonic()
+            self.alive_until = self.renewed_at + self._ttl * GIVE_UP_AFTER
+            # The heartbeat starts first, as a task may block this loop before it sees the reply.
+            self._heartbeat = self._heartbeat or Heartbeat.of(
+                self.store, self._ttl, self._lease_loop
+            )
+            self._heartbeat.add(self)
+        if self._unlisted:
+            self._own_rows.append(key := in_flight_key(self.id, next(_row_numbers)))
+            change.put[key] = write_in_flight(self._unlisted, [])
+        self._is_needed, self._unlisted = False, []
+        return change if change.put else None
+
+    def after_write(self) -> None:
+        self.is_open = True
+
+    def _after_batch(self, batch: Batch) -> None:
+        steps = self._batches.pop(batch)
+        self._is_needed, self._unlisted = False, []
+        if batch.error is None or not steps or self._heartbeat is None:
+            self.leave()
+            return
+        log.warning("%d outcomes aren't recorded yet; still trying: %s", len(steps), batch.error)
+        if backlog := self._spawn(self._keep_trying(steps)):
+            self._backlog.append(backlog)
+
+    async def _keep_trying(self, steps: list[Step]) -> None:
+        give_up = self._clock.monotonic() + KEEP_TRYING
+        pause, is_recorded = 0.1, False
+        try:
+            while not is_recorded and self._clock.monotonic() < give_up:
+                try:
+                    await Transactions(self.store).run(steps)
+                    is_recorded = True
+                except StoreUnavailable:
+                    await asyncio.sleep(pause)
+                    pause = min(pause * 2, 5)
+        finally:
+            if not is_recorded:
+                self._own_rows.clear()  # so that a sweep finds its runs, and announces them as lost
+            closing = self._leave()
+        if closing:
+            with suppress(StoreUnavailable):
+                await Transactions(self.store).run([closing])
+
+    # Its life.
 
     def enter(self) -> None:
-        """Keep the session open until a matching `leave_after`."""
+        """Keep the session open until a matching `leave`."""
         with self._users_lock:
             self._users += 1
 
-    def leave_after(self, step: Step) -> None:
-        """Commit a step in the background, and then leave. Call it from any thread."""
-        self._spawn(self._persist([step]))
+    def leave(self) -> None:
+        if closing := self._leave():
+            self._closing = next_batch(self.store, self)
+            self._closing.steps.append(closing)
 
-    async def _persist(self, steps: list[Step]) -> None:
-        give_up = self._clock.monotonic() + KEEP_TRYING
-        pause = 0.1
-        try:
-            while self._clock.monotonic() < give_up:
-                with suppress(StoreUnavailable):
-                    await Transactions(self.store).run(steps)
-                    self._known = {}
-                    return
-                await asyncio.sleep(pause)
-                pause = min(pause * 2, 5)
-        finally:
-            await self._leave()
-
-    async def close(self) -> None:
-        """Leave as the session's creator, once what it submitted is in or has had its time."""
-        try:
-            if self._flusher:
-                await asyncio.wait([self._flusher])
-            if self._backlog:  # the process may be about to end
-                await asyncio.wait(map(asyncio.wrap_future, self._backlog), timeout=CALL_LIMIT)
-        finally:
-            await self._leave()
-
-    async def _leave(self) -> None:
+    def _leave(self) -> Step | None:
+        """For the last user, the step that closes the session."""
         with self._users_lock:
             self._users -= 1
-            if self._users or self._heartbeat is None:
-                return
+            if self._users:
+                return None
         self.on_lost = None
-        self._heartbeat.cancel()
-        self._sure_until = 0
-        # Other stores meter their writes, and the row expires anyway.
-        if self._is_open and self.store.any_loop:
-            closing = [Change({}, {self.key: None}, {})]
-            with suppress(StoreUnavailable):
-                await in_turn(self.store, lambda: ask(self.store, self.store.write(closing)))
+        if self._heartbeat is None:
+            return None
+        self.lose()
+        # KV meters its writes, and this row expires anyway.
+        keys = [self.key] if getattr(self.store, "atomic", True) else []
+        return putting(dict.fromkeys(keys + self._own_rows))
+
+    async def wait_until_written(self) -> None:
+        """Wait until what it was given is in the store, or has had its time."""
+        while self._batches:
+            await next(iter(self._batches)).done.wait()
+        if self._backlog:  # the process may be about to end
+            await asyncio.wait(map(asyncio.wrap_future, self._backlog), timeout=CALL_LIMIT)
+        if self._closing:
+            await self._closing.done.wait()
+
+    def lose(self) -> None:
+        """Stop renewing it, and tell whoever depends on it."""
+        self.alive_until = -math.inf
+        if self._heartbeat:
+            self._heartbeat.remove(self)
+        if self.is_open and (on_lost := self.on_lost):
+            on_lost(self)
+
+    def shorten(self, ttl: float) -> None:
+        """Renew it with this ttl from now on, as the process is about to end."""
+        if self.is_alive and self._heartbeat and ttl < self._heartbeat.ttl:
+            self.is_shortening = True
+            self._spawn(self._shorten(ttl))
+
+    async def _shorten(self, ttl: float) -> None:
+        now = self._clock.monotonic()
+        with suppress(Exception):
+            change = Change({self.key: "1"}, {self.key: "1"}, {self.key: ttl})
+            await self.store.write([change])
+        if self.is_alive and self._heartbeat:
+            self._heartbeat.remove(self)
+            self.renewed_at, self.alive_until = now, now + ttl * GIVE_UP_AFTER
+            self._heartbeat = Heartbeat.of(self.store, ttl, self._lease_loop)
+            self._heartbeat.add(self)
+        self.is_shortening = False
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "Future[None] | None":
-        if self._loop.is_closed():  # nothing renews the session now, so it will expire
+        if self._lease_loop.is_closed():  # nothing renews the session now, so it will expire
             work.close()
             return None
         # In the creator's context, from whichever thread: it holds the clock.
-        return self._context.copy().run(asyncio.run_coroutine_threadsafe, work, self._loop)
-
-    def _beat(self, expect: dict[str, str | None]) -> Change:
-        return Change(expect, {self.key: "1"}, {self.key: self._ttl})
-
-    async def _write(self, changes: list[Change]) -> list[bool]:
-        if self._is_open:
-            return await super()._write(changes)
-        # The heartbeat starts first, as a task may block this loop before it sees the reply.
-        if self._heartbeat:
-            self._heartbeat.cancel()
-        self._sure_until = self._clock.monotonic() + self._ttl * SURE_SHARE
-        self._heartbeat = self._spawn(self._keep_alive())
-        _, *made = await super()._write([self._beat({}), *changes])
-        self._is_open = True
-        return made
-
-    async def _keep_alive(self) -> None:
-        clock = self._clock.monotonic
-        while self._users:
-            left = self._sure_until - clock()
-            await asyncio.sleep(max(left - self._ttl * 0.6, min(left, self._ttl / 20)))
-            sent = clock()
-            if sent >= self._sure_until:
-                break
-            limit = min(CALL_LIMIT, self._ttl / 3, self._sure_until - sent)
-            with suppress(StoreUnavailable):
-                renewal = self.store.write([self._beat({self.key: "1"})])
-                was_open = self._is_open
-                if all(await ask(self.store, renewal, limit)):
-                    self._sure_until = sent + self._ttl * SURE_SHARE
-                elif was_open:
-                    break
-        self._sure_until = 0
-        if self._is_open and (on_lost := self.on_lost):
-            on_lost(self)
+        return self._context.copy().run(asyncio.run_coroutine_threadsafe, work, self._lease_loop)

@@ -1,6 +1,6 @@
 """Runs many optimistic transactions together, in a few round trips.
 
-A step is a generator. It yields the keys or the scans that it needs, is sent what they hold, and
+A step is a generator. It yields the keys or the scan that it needs, is sent what they hold, and
 leaves its writes in a Change. If a row that it read has changed since, it is run again. So it is
 after a lost reply: every step must recognise its own earlier write.
 """
@@ -8,14 +8,13 @@ after a lost reply: every step must recognise its own earlier write.
 import asyncio
 import math
 import random
-from collections.abc import Callable, Generator, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
-from cronroute.errors import StoreTooNew, StoreUnavailable
-from cronroute.fleet.calls import ask, in_turn
-from cronroute.fleet.rows import FORMAT, FORMAT_KEY
+from cronroute.errors import CronrouteError, StoreTooNew, StoreUnavailable
+from cronroute.fleet.format import FORMAT, FORMAT_KEY
 from cronroute.runtime.clock import clock
+from cronroute.runtime.failures import explain
 from cronroute.stores.protocol import CALL_LIMIT, Change, Scan, Store
 
 T = TypeVar("T")
@@ -27,13 +26,36 @@ MOST_STEPS = 1000  # in one call, so that a huge tick neither blocks the store n
 RETRY_PAUSES = (0.02, 0.2, 0.5)
 
 
-class Transactions:
-    """One caller's view of a store. It remembers its own writes, to save reading them back."""
+class Rider(Protocol):
+    """Adds a change of its own to the write that carries its steps."""
 
-    def __init__(self, store: Store) -> None:
+    def before_write(self) -> Change | None: ...
+
+    def after_write(self) -> None: ...
+
+
+async def call_store(store: Store, call: Awaitable[T], limit: float = CALL_LIMIT) -> T:
+    """One call to a store, under a time limit, with any fault as StoreUnavailable."""
+    try:
+        async with asyncio.timeout(limit):
+            return await call
+    except StoreUnavailable:
+        raise
+    except TimeoutError:
+        raise StoreUnavailable(f"{store!r} didn't answer within {limit:.2g} s.") from None
+    except Exception as error:
+        cause = error if isinstance(error, CronrouteError) else explain(error)
+        raise StoreUnavailable(f"{store!r} is unavailable: {cause}") from error
+
+
+class Transactions:
+    """One caller's access to a store. Its first read checks the store's format."""
+
+    def __init__(self, store: Store, riders: Iterable[Rider] = ()) -> None:
         self.store = store
-        self._known: dict[str, str | None] = {}
-        self._format: str | None = None
+        self._riders = riders
+        self._has_format = False
+        self._lacks_format = False
 
     async def run(self, steps: Sequence[Step]) -> None:
         """Commit every step, or raise StoreUnavailable with any number of them committed."""
@@ -46,9 +68,8 @@ class Transactions:
         backoff = 0.0
         while steps:
             try:
-                steps, contended = await in_turn(self.store, partial(self._attempt, steps))
+                steps, contended = await self._attempt(steps)
             except StoreUnavailable as error:
-                self._known = {}
                 pause, now = next(pauses, None), clock().monotonic()
                 give_up = min(give_up, now + CALL_LIMIT)
                 if pause is None or isinstance(error, StoreTooNew) or now >= give_up:
@@ -57,39 +78,31 @@ class Transactions:
                 continue
             if contended:
                 await asyncio.sleep(random.uniform(0, backoff))
-                backoff = min(1, backoff * 3 + 0.002)
+                backoff = min(0.25, backoff * 3 + 0.002)
 
     async def _attempt(self, steps: Sequence[Step]) -> tuple[list[Step], bool]:
         """The steps to run again, and whether another writer got in their way."""
         changes = [Change({}, {}, {}) for _ in steps]
         await self._plan(steps, changes)
-        again: list[Step] = []
         sent_steps: list[Step] = []
         sent: list[Change] = []
+        held_over: list[Step] = []  # each uses a row that an earlier step of this write does
         written: set[str] = set()
-        touched: set[str] = set()
+        expected: set[str] = set()
         for step, change in zip(steps, changes, strict=True):
             expect, put, _ = change
             if not put:
                 continue
-            if written.isdisjoint(expect) and touched.isdisjoint(put):
+            if written.isdisjoint(expect) and written.isdisjoint(put) and expected.isdisjoint(put):
                 written.update(put)
-                touched.update(expect, put)
+                expected.update(expect)
                 sent_steps.append(step)
                 sent.append(change)
             else:
-                again.append(step)
-        contended = False
-        if sent:
-            for step, change, made in zip(sent_steps, sent, await self._write(sent), strict=False):
-                if made:
-                    self._known.update(change.put)
-                else:
-                    contended = True
-                    again.append(step)
-                    for key in change.expect:
-                        self._known.pop(key, None)
-        return again, contended
+                held_over.append(step)
+        made = await self._write(sent) if sent else []
+        refused = [step for step, was_made in zip(sent_steps, made, strict=True) if not was_made]
+        return refused + held_over, bool(refused)
 
     async def _plan(self, steps: Sequence[Step], changes: list[Change]) -> None:
         """Run the steps side by side, so that each round of their reads is one call."""
@@ -100,24 +113,17 @@ class Transactions:
             if (request := next(generator := step(change), None)) is not None
         ]
         while waiting:
-            scans = [request for _, _, request in waiting if isinstance(request, Scan)]
-            await self._fill(
-                rows,
-                [
-                    key
-                    for _, _, request in waiting
-                    if isinstance(request, list)
-                    for key in request
-                    if key not in rows
-                ],
-            )
-            pages = iter(await self.scan(scans))
+            requests = [request for _, _, request in waiting]
+            keys = {k: None for each in requests if type(each) is list for k in each}
+            if unread := [key for key in keys if key not in rows] if rows else list(keys):
+                rows.update(zip(unread, await self.read(unread), strict=True))
+            pages = iter(await self.scan([each for each in requests if isinstance(each, Scan)]))
             current, waiting = waiting, []
             for generator, change, request in current:
                 answer: list[Any]
-                if isinstance(request, list):
+                if type(request) is list:
                     answer = [rows[key] for key in request]
-                    change.expect.update(zip(request, answer, strict=True))
+                    change.expect.update(zip(request, answer, strict=False))
                 else:
                     answer = next(pages)
                 try:
@@ -125,30 +131,40 @@ class Transactions:
                 except StopIteration:
                     continue
 
-    async def _fill(self, rows: dict[str, str | None], keys: list[str]) -> None:
-        known = self._known
-        rows.update((key, known[key]) for key in known.keys() & keys)
-        unknown = [key for key in dict.fromkeys(keys) if key not in rows]
-        if unknown:
-            rows.update(zip(unknown, await self.read(unknown), strict=False))
-
     async def read(self, keys: list[str]) -> list[str | None]:
-        if self._format:
-            return await ask(self.store, self.store.read(keys))
-        *values, version = await ask(self.store, self.store.read([*keys, FORMAT_KEY]))
+        if self._has_format:
+            return await call_store(self.store, self.store.read(keys))
+        *values, version = await call_store(self.store, self.store.read([*keys, FORMAT_KEY]))
         if version not in (None, FORMAT):
             raise StoreTooNew(
                 f"{self.store!r} is in format {version!r:.20}, and this release reads format"
                 f" {FORMAT}. Upgrade cronroute. Nothing was changed."
             )
-        self._format = version
+        self._has_format, self._lacks_format = version is not None, version is None
         return values
 
     async def scan(self, scans: list[Scan]) -> list[list[tuple[str, str]]]:
-        return await ask(self.store, self.store.scan(scans)) if scans else []
+        return await call_store(self.store, self.store.scan(scans)) if scans else []
 
     async def _write(self, changes: list[Change]) -> list[bool]:
-        first = [] if self._format else [Change({FORMAT_KEY: None}, {FORMAT_KEY: FORMAT}, {})]
-        made = await ask(self.store, self.store.write(first + changes))
-        self._format = FORMAT
+        riding = {rider: change for rider in self._riders if (change := rider.before_write())}
+        first = list(riding.values())
+        if self._lacks_format:
+            first.append(Change({FORMAT_KEY: None}, {FORMAT_KEY: FORMAT}, {}))
+        made = await call_store(self.store, self.store.write(first + changes))
+        self._lacks_format = False
+        for rider in riding:
+            rider.after_write()
         return made[len(first) :]
+
+
+def putting(rows: dict[str, str | None], ttl: float | None = None) -> Step:
+    """A step that writes these rows whatever they hold."""
+
+    def step(change: Change) -> Steps[None]:
+        change.put.update(rows)
+        if ttl:
+            change.ttl.update(dict.fromkeys(rows, ttl))
+        yield from ()
+
+    return step

@@ -3,25 +3,35 @@
 import asyncio
 import random
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
-from cronroute.middleware.stack import CallNext, Middleware, Policy
+from cronroute.core.context import Context
+from cronroute.core.stack import CallNext, Middleware
 from cronroute.runtime.arguments import Duration, seconds
-
-if TYPE_CHECKING:
-    from cronroute.core.context import Context
 
 
 def with_jitter(max_delay: Duration) -> Middleware:
-    """Wait between 0 and `max_delay`, uniformly. `ctx.scheduled_at` stays as it is."""
+    """Wait a random time before the task, so that many tasks don't all start at once.
+
+    The wait counts against no timeout, and `ctx.scheduled_at` stays as it is. If the process stops
+    during the wait, another replica takes the run over.
+
+    Args:
+        max_delay: The longest wait: seconds, a timedelta, or text such as "5m".
+
+    Raises:
+        ValidationError: It is not a duration.
+    """
     return Jitter(seconds(max_delay, "max_delay"))
 
 
 @dataclass(frozen=True, slots=True)
-class Jitter(Policy):
-    max_delay: float
+class Jitter:
+    one_per_task: ClassVar[bool] = True
+    start_delay: float
 
-    async def __call__(self, ctx: "Context[Any]", call_next: CallNext) -> Any:
-        await asyncio.sleep(random.uniform(0, self.max_delay))
-        await ctx._dispatch.guard.hold_own_key(ctx)  # a sleep mustn't hold up other instants
+    async def __call__(self, ctx: Context[Any], call_next: CallNext) -> Any:
+        if self.start_delay:
+            with ctx.waiting():
+                await asyncio.sleep(random.uniform(0, self.start_delay))
         return await call_next(ctx)

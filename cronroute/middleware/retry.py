@@ -5,14 +5,13 @@ import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
-from cronroute.errors import LockLost, ValidationError
-from cronroute.middleware.stack import CallNext, Middleware, Policy, is_async
+from cronroute.core.context import Context
+from cronroute.core.stack import CallNext, Middleware, is_async
+from cronroute.errors import LockLost, NoFreePlace, ValidationError
 from cronroute.runtime.arguments import Duration, count, seconds
-
-if TYPE_CHECKING:
-    from cronroute.core.context import Context
+from cronroute.runtime.failures import explain
 
 RetryOn = (
     type[BaseException] | UnionType | Iterable[type[BaseException]] | Callable[[Exception], object]
@@ -32,20 +31,36 @@ def with_retry(
     *,
     delay: Duration = 1,
     backoff: Literal["exponential", "linear", "fixed"] = "exponential",
-    max_delay: Duration = DEFAULT_MAX_DELAY,
+    max_delay: Duration | None = None,
     jitter: bool = True,
     on: RetryOn = Exception,
 ) -> Middleware:
-    """Run the task up to `max_retries` more times while it raises an error that `on` accepts.
+    """Try the task again when it raises.
 
-    The pause grows from `delay` to `max_delay`. `jitter` shortens each by up to half, at random.
+    A cancellation, a lost lease and an attempt that called `ctx.no_retry()` are never retried.
+
+    Args:
+        max_retries: How many more attempts may follow the first.
+        delay: The first pause: seconds, a timedelta, or text such as "10s".
+        backoff: The pauses are `delay` times 1, 2, 4... ("exponential"), 1, 2, 3... ("linear") or
+            1 ("fixed").
+        max_delay: The longest pause. The default is a minute, or `delay` if that is longer.
+        jitter: Whether to shorten each pause by up to half, at random.
+        on: The exception types to retry, or a function from the error to whether to retry.
+
+    Raises:
+        ValidationError: An argument is wrong.
+
+    Example:
+        >>> from cronroute import CronHandler
+        >>> handler = CronHandler(middleware=[with_retry(5, delay="2s", on=ConnectionError)])
     """
     if not isinstance(backoff, str) or backoff not in _GROWTH:
         raise ValidationError(f"backoff is one of {', '.join(_GROWTH)}, not {backoff!r:.60}.")
     first = seconds(delay, "delay")
-    longest = seconds(max_delay, "max_delay")
-    if max_delay is DEFAULT_MAX_DELAY:  # it caps growth, and mustn't cut short a delay="5m"
-        longest = max(first, longest)
+    longest = (
+        max(first, DEFAULT_MAX_DELAY) if max_delay is None else seconds(max_delay, "max_delay")
+    )
     retries = count(max_retries, "max_retries", least=0)
     return Retry(retries, first, _GROWTH[backoff], longest, jitter, _predicate(on))
 
@@ -59,11 +74,17 @@ def _predicate(on: Any) -> Callable[[Exception], object]:
         raise ValidationError(
             f"on= takes exception types, or a plain function of the error, not {on!r:.60}."
         )
+    for kind in kinds:
+        if kind is not BaseException and not issubclass(kind, Exception):
+            raise ValidationError(
+                f"on={kind.__name__} would never retry, as that means stop. Raise an Exception."
+            )
     return lambda error: isinstance(error, kinds)
 
 
 @dataclass(frozen=True, slots=True)
-class Retry(Policy):
+class Retry:
+    one_per_task: ClassVar[bool] = True
     max_retries: int
     delay: float
     growth: Callable[[int], float]
@@ -71,26 +92,24 @@ class Retry(Policy):
     jitter: bool
     accepts: Callable[[Exception], object]
 
-    async def __call__(self, ctx: "Context[Any]", call_next: CallNext) -> Any:
+    async def __call__(self, ctx: Context[Any], call_next: CallNext) -> Any:
         for retry in range(1, self.max_retries + 1):
             try:
                 return await call_next(ctx)
             except Exception as error:
-                if _is_final(ctx, error) or not self.accepts(error):
+                if (
+                    not ctx.may_retry
+                    or isinstance(error, LockLost | NoFreePlace)
+                    or not self.accepts(error)
+                ):
                     raise
                 pause = min(self.delay * self.growth(retry), self.max_delay)
                 pause *= random.uniform(0.5, 1) if self.jitter else 1
                 ctx.log.warning(
-                    "attempt %d raised %r; retrying in %.3g s", ctx.attempt, error, pause
+                    "attempt %d raised %r; retrying in %.3g s", ctx.attempt, explain(error), pause
                 )
                 await asyncio.sleep(pause)
-                if ctx._busy_thread():
+                if not ctx.next_attempt():
                     error.add_note("The retry was given up: the last attempt's thread still runs.")
                     raise
-            ctx._next_attempt()
         return await call_next(ctx)
-
-
-def _is_final(ctx: "Context[Any]", error: Exception) -> bool:
-    # A task may have turned its cancellation into another error.
-    return ctx._is_stopping() or isinstance(error, LockLost) or not ctx._retryable

@@ -1,54 +1,38 @@
 """A time limit."""
 
-import asyncio
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
-from cronroute.errors import TaskTimeout
-from cronroute.middleware.stack import CallNext, Middleware, Policy
+from cronroute.core.context import Context
+from cronroute.core.stack import CallNext, Middleware
 from cronroute.runtime.arguments import Duration, seconds
-
-if TYPE_CHECKING:
-    from cronroute.core.context import Context
 
 
 def with_timeout(limit: Duration) -> Middleware:
-    """Cancel the task after `limit`, and raise TaskTimeout.
+    """Cancel the task after `limit`, and fail it with TaskTimeout.
 
-    A thread can't be killed: `ctx.cancelled` is set, and the thread is left to end by itself.
+    A thread can't be killed, so a sync task goes on running, and may still commit its work. It can
+    watch `ctx.cancelled`, or have `isolate=True`. Jitter, and waiting for a lock or a place, don't
+    count against the limit.
+
+    Args:
+        limit: Seconds, a timedelta, or text such as "30s".
+
+    Raises:
+        ValidationError: It is not a duration, or is 0.
+
+    Example:
+        >>> from cronroute import CronHandler
+        >>> handler = CronHandler(middleware=[with_timeout("30s")])
     """
     return Timeout(seconds(limit, "limit", allow_zero=False))
 
 
 @dataclass(frozen=True, slots=True)
-class Timeout(Policy):
+class Timeout:
+    one_per_task: ClassVar[bool] = True
     limit: float
 
-    async def __call__(self, ctx: "Context[Any]", call_next: CallNext) -> Any:
-        task: Any = asyncio.current_task()
-        expired = False
-
-        def expire() -> None:
-            nonlocal expired
-            expired = True
-            ctx._expired_timeouts += 1
-            task.cancel()
-
-        cause = None
-        timer = asyncio.get_running_loop().call_later(self.limit, expire)
-        try:
-            result = await call_next(ctx)
-        except (Exception, asyncio.CancelledError) as error:
-            if not expired:
-                raise
-            cause = error  # its traceback shows where the task was stuck
-        finally:
-            timer.cancel()
-            if expired:
-                task.uncancel()
-                ctx._expired_timeouts -= 1
-        if not expired:  # if it has, a task that swallowed its cancellation still failed
-            return result
-        if cause and ctx._is_stopping():
-            raise cause
-        raise TaskTimeout(f"{ctx.task!r} didn't end within {self.limit:g} s.") from cause
+    async def __call__(self, ctx: Context[Any], call_next: CallNext) -> Any:
+        with ctx.time_limit(self.limit):
+            return await call_next(ctx)

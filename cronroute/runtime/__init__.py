@@ -1,1 +1,1 @@
-"""What the library needs from the machine: clocks, threads and child processes."""
+"""What the library needs from the machine: clocks, threads, child processes and logs."""

@@ -23,6 +23,7 @@ _UNITS = {
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
 _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)[\s,]*")
 _LONGEST_TEXT = 100
+_LONGEST_DURATION = 1000 * 366 * 86400
 
 
 def seconds(value: Duration, option: str, *, allow_zero: bool = True) -> float:
@@ -40,6 +41,8 @@ def seconds(value: Duration, option: str, *, allow_zero: bool = True) -> float:
             f"{option}={value!r:.60} is not a duration. Give seconds (not negative), a timedelta,"
             " or text such as '30s' or '1h30m' (units: ms, s, m, h, d, w)."
         )
+    if total > _LONGEST_DURATION:
+        raise ValidationError(f"{option}={value!r:.60} is too long: the limit is 1,000 years.")
     if total == 0 and not allow_zero:
         raise ValidationError(f"{option} must be longer than 0 seconds.")
     return total
@@ -55,6 +58,7 @@ def _read(text: str) -> float:
 
 
 def count(value: int, option: str, *, least: int = 1) -> int:
+    """The value, if it is a whole number from `least` up. `option` names it in the error."""
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise ValidationError(
             f"{option} must be a whole number from {least} up, not {value!r:.60}."

@@ -4,10 +4,9 @@ import asyncio
 import sys
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cronroute.runtime.threads import background_loop, join
 
@@ -17,9 +16,13 @@ HAS_THREADS = sys.platform not in ("emscripten", "wasi")
 
 
 class Clock:
-    """The real machine."""
+    """The real machine's time. `cronroute.testing` has a virtual one."""
 
-    lead = 0.005  # serve() claims this long before an instant, so its tasks start right on it
+    lead = 0.005
+    """serve() claims an instant this many seconds early, so that its tasks start right on it."""
+
+    stand_in: Any = None
+    """In a simulation, the store that replaces all of the user's."""
 
     def time(self) -> float:
         return time.time()
@@ -36,7 +39,7 @@ class Clock:
         return min(1, max(0, seconds * 0.99 - 0.001))
 
     def lease_loop(self) -> asyncio.AbstractEventLoop:
-        """Where leases are renewed."""
+        """The event loop on which leases are renewed."""
         return background_loop() if HAS_THREADS else asyncio.get_running_loop()
 
     def join(self, job: "Future[T]") -> "asyncio.Future[T]":
@@ -46,10 +49,6 @@ class Clock:
     def wait(self, flag: threading.Event, timeout: float | None) -> bool:
         """Block a task's thread until `flag` is set."""
         return threading.Event.wait(flag, timeout)
-
-    def store(self, find: Callable[[], T]) -> T:
-        """The store to use in place of the user's, which `find` gives."""
-        return find()
 
 
 CURRENT_CLOCK = ContextVar("cronroute_clock", default=Clock())  # noqa: B039 (it has no state)

@@ -5,8 +5,12 @@ from pathlib import Path
 
 from cronroute.errors import ValidationError
 
+importing_for_child = False
+"""True while an isolated task's child process imports the task's module."""
+
 
 def import_tree(package: str) -> None:
+    """Import a package and every module under it."""
     if not isinstance(package, str) or not package or package.startswith("."):
         raise ValidationError(
             f'Give a package\'s full name, like "app.tasks", not {package!r:.60}.'

@@ -35,7 +35,7 @@ class Threads:
         job: Future[T] = Future()
         with self._changed:
             if not self._jobs:
-                self._call_for_help()
+                self._wake_or_start_worker()
             self._jobs.append((job, fn, args))
         return job
 
@@ -47,14 +47,14 @@ class Threads:
         finally:
             job.cancel()
 
-    def _call_for_help(self) -> None:
-        # One thread at a time, each calling the next: quick jobs then share a few threads.
+    def _wake_or_start_worker(self) -> None:
+        # Only one: it wakes the next if work is left, so that quick jobs share a few threads.
         if self._free:
             self._changed.notify()
         elif self._size < self._limit:
             try:
                 threading.Thread(target=self._work, name="cronroute", daemon=True).start()
-            except RuntimeError:  # the system allows no more: those that there are will get to it
+            except RuntimeError:  # the system allows no more threads: the others will do the work
                 if not self._size:
                     raise
                 return
@@ -75,7 +75,7 @@ class Threads:
                 return False
             job, fn, args = self._jobs.popleft()
             if self._jobs:
-                self._call_for_help()
+                self._wake_or_start_worker()
         if job.set_running_or_notify_cancel():
             try:
                 job.set_result(fn(*args))
@@ -87,27 +87,27 @@ class Threads:
 def join(job: "Future[T]") -> "asyncio.Future[T]":
     """Like asyncio.wrap_future, but jobs that end together wake the loop once, not once each."""
     joined: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    job.add_done_callback(partial(_post, joined))
+    job.add_done_callback(partial(_queue_result, joined))
     return joined
 
 
-def _post(joined: "asyncio.Future[T]", job: "Future[T]") -> None:
+def _queue_result(joined: "asyncio.Future[T]", job: "Future[T]") -> None:
     if joined.cancelled():
         return
     loop = joined.get_loop()
-    with _mail_lock:
-        box = _mail.setdefault(loop, [])
-        box.append((joined, job))
-        if len(box) > 1:
+    with _finished_lock:
+        jobs = _finished.setdefault(loop, [])
+        jobs.append((joined, job))
+        if len(jobs) > 1:
             return
-    if not call_on(loop, _deliver, loop):
-        del _mail[loop]
+    if not call_on(loop, _deliver_results, loop):
+        del _finished[loop]
 
 
-def _deliver(loop: asyncio.AbstractEventLoop) -> None:
-    with _mail_lock:
-        box = _mail.pop(loop)
-    for joined, job in box:
+def _deliver_results(loop: asyncio.AbstractEventLoop) -> None:
+    with _finished_lock:
+        jobs = _finished.pop(loop)
+    for joined, job in jobs:
         if joined.cancelled() or job.cancelled():
             joined.cancel()
         elif (error := job.exception()) is None:
@@ -124,16 +124,16 @@ def background_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _forget_threads() -> None:
-    global _mail_lock
-    _mail_lock = threading.Lock()
+def _reset_after_fork() -> None:
+    global _finished_lock
+    _finished_lock = threading.Lock()
     background_loop.cache_clear()
     for pool in _pools:
         pool._reset()
 
 
-_mail: "dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Future[Any]]]]" = {}
-_mail_lock = threading.Lock()
+_finished: "dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Future[Any]]]]" = {}
+_finished_lock = threading.Lock()
 _pools: "weakref.WeakSet[Threads]" = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+    os.register_at_fork(after_in_child=_reset_after_fork)

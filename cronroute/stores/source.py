@@ -5,12 +5,13 @@ from typing import Any
 
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.runtime.clock import clock
+from cronroute.runtime.failures import explain
 from cronroute.stores.protocol import Store
 
 StoreSource = Store | Callable[[Any], Store]
 
 _MEMBERS = ("read", "scan", "write", "keep", "any_loop")
-_CHOICES = "MemoryStore(), SQLiteStore(path) or RedisStore(url_or_client, namespace=...)"
+_CHOICES = "MemoryStore(), SQLiteStore(path), PostgresStore(url, ...) or RedisStore(url, ...)"
 
 
 def _is_store(value: object) -> bool:
@@ -18,6 +19,7 @@ def _is_store(value: object) -> bool:
 
 
 def check_source(source: StoreSource) -> StoreSource:
+    """The source, or ValidationError if it is neither a store nor a function."""
     if _is_store(source) or (callable(source) and not isinstance(source, type)):
         return source
     # Only the type is shown: a URL may hold a password.
@@ -27,18 +29,17 @@ def check_source(source: StoreSource) -> StoreSource:
 
 
 def resolve_store(source: StoreSource, env: Any) -> Store:
-    def find() -> Store:
-        try:
-            store: Any = source if _is_store(source) else source(env)  # type: ignore[operator]
-        except Exception as error:
-            raise StoreUnavailable(
-                f"The function that gives the store raised {error!r}."
-            ) from error
-        if not _is_store(store):
-            raise StoreUnavailable(
-                f"The function that gives the store returned a {type(store).__name__},"
-                f" not {_CHOICES}."
-            )
-        return store  # type: ignore[no-any-return]
-
-    return clock().store(find)
+    """The store itself. Raises StoreUnavailable if the function that should give it doesn't."""
+    store: Any = clock().stand_in
+    try:
+        if store is None:
+            store = source if _is_store(source) else source(env)  # type: ignore[operator]
+    except Exception as error:
+        raise StoreUnavailable(
+            f"The function that gives the store raised {explain(error)}"
+        ) from error
+    if not _is_store(store):
+        raise StoreUnavailable(
+            f"The function that gives the store returned a {type(store).__name__}, not {_CHOICES}."
+        )
+    return store  # type: ignore[no-any-return]

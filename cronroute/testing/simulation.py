@@ -1,13 +1,11 @@
 """Runs a handler's real runner over any stretch of virtual time."""
 
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from cronroute.core.report import Run
 from cronroute.errors import ValidationError
 from cronroute.handler import CronHandler
-from cronroute.hosts.runner import Runner
 from cronroute.stores.memory import MemoryStore
 from cronroute.testing.virtual_time import run_virtual
 
@@ -30,10 +28,8 @@ def simulate(
         raise ValidationError(f"The end, {end}, is before the start, {start}.")
     store = MemoryStore()
     runs: list[Run] = []
-
-    async def serve() -> None:
-        pipeline = replace(handler._pipeline, on_report=lambda done: runs.extend(done.all_runs()))
-        await Runner(pipeline, store, env).run(GRACE.total_seconds(), until=end.timestamp())
-
-    run_virtual(serve(), start - timedelta(microseconds=1), stand_in=store)
+    serving = handler.serve(
+        env, grace=GRACE, until=end, on_report=lambda report: runs.extend(report.all_runs())
+    )
+    run_virtual(serving, start - timedelta(microseconds=1), stand_in=store)
     return sorted(runs, key=lambda run: run.scheduled_at)

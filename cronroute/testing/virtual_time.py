@@ -6,7 +6,7 @@ import math
 import selectors
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -74,7 +74,7 @@ class VirtualClock(Clock):
 
     def __init__(self, loop: _Loop, start: float, stand_in: object) -> None:
         self._loop = loop
-        self._stand_in = stand_in
+        self.stand_in = stand_in
         self.offset = start
         """From the loop's clock to the wall clock. Change it to step the wall clock."""
 
@@ -89,9 +89,6 @@ class VirtualClock(Clock):
 
     def lease_loop(self) -> asyncio.AbstractEventLoop:
         return self._loop
-
-    def store(self, find: Callable[[], T]) -> T:
-        return find() if self._stand_in is None else self._stand_in  # type: ignore[return-value]
 
     def join(self, job: "Future[T]") -> "asyncio.Future[T]":
         return self._loop.busy_until(super().join(job))

@@ -288,9 +288,11 @@ async def test_a_task_can_fire_another_when_there_is_one_slot():
 
 
 @real
-async def test_blocked_sync_tasks_never_wait_for_a_thread():
+async def test_with_enough_places_blocked_sync_tasks_never_wait_for_a_thread():
     everyone = threading.Barrier(100, timeout=60)
-    handler = CronHandler({f"t{n}": Task(everyone.wait, HOURLY) for n in range(100)})
+    handler = CronHandler(
+        {f"t{n}": Task(everyone.wait, HOURLY) for n in range(100)}, concurrency=100
+    )
     assert sorted(run.result for run in (await handler(tick())).values()) == list(range(100))
 
 

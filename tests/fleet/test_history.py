@@ -5,12 +5,15 @@ import pytest
 
 from cronroute import CronHandler, Event, RecordedError, Task, ValidationError
 from cronroute.stores import Change, MemoryStore
-from tests.support import HOURLY, START, at, boom, noop, report_of, run_one, sleeper, tick, virtual
+from tests.support import HOURLY, START, at, boom, noop, report_of, sleeper, tick, virtual
 
 
 @virtual
 async def test_a_record_says_what_the_report_said():
-    tasks = {"a": Task(sleeper(2, {"n": [1]}), HOURLY), "b": Task(boom, after="a")}
+    tasks = {
+        "a": Task(sleeper(2, {"n": [1]}), HOURLY, keep_result=True),
+        "b": Task(boom, after="a"),
+    }
     handler = CronHandler(tasks, store=MemoryStore())
     report = await report_of(handler(tick()))
     assert await handler.history(limit=0) == []
@@ -37,7 +40,8 @@ class Hostile:
 @virtual
 async def test_a_result_that_is_not_short_json_is_left_out(result):
     store = MemoryStore()
-    assert (await run_one(lambda: result, store=store)).result is result
+    handler = CronHandler({"a": Task(lambda: result, HOURLY, keep_result=True)}, store=store)
+    assert (await handler(tick()))["a"].result is result
     (run,) = await CronHandler(store=store).history()
     assert (run.status, run.result) == ("succeeded", None)
 

@@ -57,7 +57,7 @@ async def test_a_ticks_claims_go_to_the_store_together():
     link = Link()
     handler = CronHandler({f"t{n}": Task(noop, HOURLY) for n in range(500)}, store=link)
     assert (await handler(tick(HOURLY))).ok
-    assert link.calls == 4  # read, claim, record, close
+    assert link.calls == 5  # sweep, read, claim, record, close
 
 
 @virtual
@@ -135,7 +135,7 @@ async def test_a_cancellation_at_any_moment_leaves_nothing_held(turns):
         await asyncio.sleep(0)
     await cancel(call)
     other = chain(store, [])
-    assert {status for _, status in await past(other)} <= {"succeeded", "cancelled"}
+    assert {status for _, status in await past(other)} <= {"succeeded", "cancelled", "missed"}
     assert set(statuses(await other(tick(hours=1))).values()) == {"succeeded"}
 
 

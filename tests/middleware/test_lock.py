@@ -71,7 +71,7 @@ async def test_an_overlap_is_skipped_or_waits(wait, status, with_store):
     second = (await handler(tick(minutes=1)))["a"]
     assert (second.status, (await first)["a"].status) == (status, "succeeded")
     if status == "skipped":
-        assert second.reason == "the key 'a' is held by 'a'"
+        assert second.reason == "its previous run is still going"
     else:
         assert 200 <= elapsed() < 201
 
@@ -206,7 +206,7 @@ async def test_by_hand():
     async with acquire_lock(MemoryStore(), "k") as after_data_loss:
         assert first.token < second.token <= after_data_loss.token
     await asyncio.sleep(8 * 86400)
-    await store.read([])
+    await store.write([])
     assert list(store._rows) == ["format/version"]
 
 

@@ -15,7 +15,7 @@ from cronroute import (
     with_retry,
     with_timeout,
 )
-from cronroute.middleware.stack import merge
+from cronroute.core.stack import merge
 from cronroute.testing import simulate
 from tests.support import START, at, boom, cancel, elapsed, real, run_one, sleeper, virtual
 
@@ -271,7 +271,7 @@ async def test_a_reporter_hears_of_a_tasks_own_cancelled_error_and_of_no_other()
     reporting = with_error_reporting(lambda error, ctx: seen.append(type(error)))
     await run_one(failing([], asyncio.CancelledError), reporting)
     await run_one(sleeper(60), with_timeout(1), reporting)
-    assert seen == [asyncio.CancelledError]
+    assert seen == [asyncio.CancelledError, TaskTimeout]
 
 
 @virtual

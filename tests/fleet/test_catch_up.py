@@ -104,14 +104,14 @@ async def test_a_catch_up_that_fails_fails_the_tick_once():
 
 
 @virtual
-async def test_steady_ticks_with_nothing_due_leave_the_store_alone():
+async def test_a_steady_tick_with_nothing_due_only_looks_for_lost_runs():
     link = Link()
     handler = CronHandler({"a": Task(noop, HOURLY)}, store=link)
     await handler(tick(minutes=1))
     link.calls = 0
     for minute in range(2, 30):
         await handler(tick(minutes=minute))
-    assert link.calls == 0
+    assert link.calls == 28
 
 
 @virtual

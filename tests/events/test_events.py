@@ -169,10 +169,10 @@ async def test_retention_is_bounded_and_events_push_out_no_instant():
     await handler(tick())
     sizes = set()
     for n in range(10):
-        await asyncio.sleep(1)
+        await asyncio.sleep(5 * 86400)  # past the time for which ids are remembered
         await asyncio.gather(*(handler(Event("s", "x", id=f"{n}.{i}")) for i in range(5)))
-        sizes.add(len(store._rows))
-    assert len(sizes) == 1
+        sizes.add(len(store._rows) if n else None)
+    assert len(sizes - {None}) == 1
     assert [run.source for run in await handler.history()] == ["s"] * 5 + ["cron"]
 
 

@@ -1,30 +1,47 @@
-"""`isolate=True`: runs a task in a new process, which can be killed with all its children."""
+"""Calls a function in a new process, which can be killed with all its children."""
 
 import asyncio
 import importlib.util
 import inspect
 import os
 import pickle
+import selectors
 import signal
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, BinaryIO, NoReturn
+from io import BytesIO
+from typing import Any, NamedTuple, NoReturn
 
-from cronroute.core.context import Context
-from cronroute.core.report import explain
-from cronroute.core.task import Task, name_of
 from cronroute.errors import IsolationError, ValidationError
+from cronroute.runtime import modules
 from cronroute.runtime.clock import HAS_THREADS, clock
+from cronroute.runtime.failures import explain
 from cronroute.runtime.threads import Threads
 
-_SENT = ("task", "scheduled_at", "trigger", "trace_id", "env", "attempt", "lease", "results")
+Entry = Callable[[dict[str, Any], list[str]], Any]
+"""Runs in the child. It gets the named parts, and a list of notes that go back to the parent."""
+
 _CHILD_MAIN = "__isolated__"  # what the parent's __main__ is called in the child
-_BOOT = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import child; child()"
+_BOOT = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import child_main; child_main()"
+_EXIT_POLL = 0.05
+
+_threads = Threads()
+
+
+class Answer(NamedTuple):
+    """How the call ended. `can_repeat` is false if trying again would be useless or harmful."""
+
+    result: Any
+    error: BaseException | None
+    notes: list[str]
+    can_repeat: bool
 
 
 def check_isolable(fn: object) -> None:
+    """Raise ValidationError if `fn` could never run in a child process."""
     if os.name != "posix" or not HAS_THREADS:
         raise ValidationError("isolate=True needs process groups, which this platform lacks.")
     if inspect.isfunction(fn) and "<" in fn.__qualname__:
@@ -34,12 +51,13 @@ def check_isolable(fn: object) -> None:
         )
 
 
-async def run_isolated(task: Task, ctx: Context[Any], threads: Threads) -> Any:
-    request = _request(task, ctx)
+async def call_in_child(name: str, entry: Entry, parts: dict[str, Any]) -> Answer:
+    """Run `entry` on copies of `parts`. Cancelling this kills the child's process group."""
+    request = _request(entry, parts)
     # The child is killed when the first pipe closes: that is also when this process dies.
     lifeline_out, lifeline_in = os.pipe()
     answer_out, answer_in = os.pipe()
-    with open(lifeline_in, "wb"), open(answer_out, "rb") as answers:
+    with open(lifeline_in, "wb"), open(answer_out, "rb"):
         with open(lifeline_out, "rb"), open(answer_in, "wb"):
             process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(lifeline_out), str(answer_in), *sys.path],
@@ -47,42 +65,53 @@ async def run_isolated(task: Task, ctx: Context[Any], threads: Threads) -> Any:
                 pass_fds=(lifeline_out, answer_in),
                 start_new_session=True,
             )
-        exchange = clock().join(threads.submit(_exchange, process, request, answers))
+        exchange = clock().join(_threads.submit(_exchange, process, request, answer_out))
         try:
             await asyncio.shield(exchange)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             await asyncio.wait([exchange])
-            await clock().join(threads.submit(_reap, process.pid))
-    return _outcome(exchange.result(), process.returncode, ctx)
+            await clock().join(_threads.submit(_reap, process.pid))
+    return _read_answer(name, exchange.result(), process.returncode)
 
 
-def _request(task: Task, ctx: Context[Any]) -> bytes:
-    parts = {name: getattr(ctx, name) for name in _SENT} if task.ctx_parameter else {}
+def _request(entry: Entry, parts: dict[str, Any]) -> bytes:
     pickled = {}
-    for name, value in {"fn": task.fn, **parts}.items():
+    for name, value in parts.items():
         try:
             pickled[name] = pickle.dumps(value)
         except Exception as error:
-            what = name_of(task.fn) if name == "fn" else f"ctx.{name}"
             raise IsolationError(
-                f"isolate=True can't send {what} to the child process: {explain(error)}."
+                f"isolate=True can't send {name} to the child process: {explain(error)}."
                 " Pass what pickle can copy, and open connections inside the task."
             ) from None
     # Modules that were loaded from a file may not be found by name.
-    modules = ("__main__", getattr(getattr(task.fn, "func", task.fn), "__module__", ""))
-    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in modules}
-    return pickle.dumps((files, getattr(sys.modules["__main__"], "__package__", ""), pickled))
+    functions = (getattr(part, "func", part) for part in parts.values() if callable(part))
+    names = ("__main__", *(getattr(function, "__module__", "") for function in functions))
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names}
+    package = getattr(sys.modules["__main__"], "__package__", "")
+    return pickle.dumps((entry, files, package, pickled))
 
 
-def _exchange(process: "subprocess.Popen[bytes]", request: bytes, answers: BinaryIO) -> bytes:
+def _exchange(process: "subprocess.Popen[bytes]", request: bytes, answers: int) -> bytes:
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:
         process.stdin.write(request)
-    answer = answers.read(int.from_bytes(answers.read(8)))
+    # The pipe may never close, as the child's own children inherit it. So watch the child too.
+    received = bytearray()
+    with selectors.DefaultSelector() as selector:
+        selector.register(answers, selectors.EVENT_READ)
+        while len(received) < 8 or len(received) < 8 + int.from_bytes(received[:8]):
+            has_exited = process.poll() is not None
+            is_readable = selector.select(0 if has_exited else _EXIT_POLL)
+            if is_readable and (chunk := os.read(answers, 1 << 16)):
+                received += chunk
+            elif is_readable or has_exited:
+                received.clear()
+                break
     process.wait()
-    return answer
+    return bytes(received[8:])
 
 
 def _reap(group: int) -> None:
@@ -92,29 +121,27 @@ def _reap(group: int) -> None:
             os.waitpid(-group, 0)
 
 
-def _outcome(answer: bytes, exit_code: int, ctx: Context[Any]) -> Any:
-    if not answer:
+def _read_answer(name: str, message: bytes, exit_code: int) -> Answer:
+    if not message:
         how = f"was killed by signal {-exit_code}" if exit_code < 0 else f"exited with {exit_code}"
-        raise IsolationError(f"The child process of {ctx.task!r} {how} before the task ended.")
-    payload, trace, ctx._retryable = pickle.loads(answer)
+        raise IsolationError(f"The child process of {name!r} {how} before the task ended.")
+    payload, trace, notes, was_loaded = pickle.loads(message)
     try:
         value = _Unpickler(payload, {}, "").load()
     except Exception as error:
-        ctx._retryable &= bool(trace)  # the work is done, and must not be done again
         what = trace.splitlines()[-1] if trace else "its result"
-        raise IsolationError(f"{ctx.task!r} couldn't send back {what} ({error}).") from None
-    if trace:
-        value.add_note(f"In the child process:\n{trace}")
-        raise value
-    return value
+        failure = IsolationError(f"{name!r} couldn't send back {what} ({error}).")
+        return Answer(None, failure, notes, can_repeat=bool(trace))  # else the work is done
+    if not trace:
+        return Answer(value, None, notes, can_repeat=True)
+    value.add_note(f"In the child process:\n{trace}")
+    return Answer(None, value, notes, can_repeat=was_loaded)
 
 
 class _Unpickler(pickle.Unpickler):
     """Finds the parent's modules in the child, and the child's main module in the parent."""
 
     def __init__(self, data: bytes, files: dict[str, str | None], package: str | None) -> None:
-        from io import BytesIO
-
         super().__init__(BytesIO(data))
         self._files = files
         self._package = package
@@ -145,35 +172,30 @@ def _load(name: str, file: str, package: str | None) -> str:
     return name
 
 
-class _Detached:
-    """Stands in the child for the dispatch, which stays in the parent."""
-
-    abandoned = False
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise IsolationError("An isolated task can't emit or wait_until: do that in a dependent.")
-
-
-def child() -> NoReturn:
+def child_main() -> NoReturn:
+    """The child process's whole life."""
     lifeline, answer = map(int, sys.argv[1:3])
     del sys.argv[1:]
     os.set_inheritable(answer, False)
     if not os.fork():  # a process, since a task stuck in C code would starve a thread
         os.close(answer)
+        os.close(0)
         os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
     os.close(lifeline)
-    ctx: Context[Any] = object.__new__(Context)
-    trace = ""
+    notes: list[str] = []
+    trace, was_loaded = "", False
     try:
-        value = _run_in_child(ctx)
+        entry, parts = _load_request()
+        was_loaded = True
+        value = entry(parts, notes)
     except BaseException as error:
         value, trace = error, traceback.format_exc()
     try:
         payload = pickle.dumps(value)
     except Exception as error:
         payload = pickle.dumps(_Unsendable(explain(error)))
-    message = pickle.dumps((payload, trace, ctx._retryable))
+    message = pickle.dumps((payload, trace, notes, was_loaded))
     sys.stdout.flush()
     sys.stderr.flush()
     with open(answer, "wb") as pipe:
@@ -182,6 +204,8 @@ def child() -> NoReturn:
 
 
 class _Unsendable:
+    """Raises in the parent, with the reason why the child couldn't pickle its answer."""
+
     def __init__(self, why: str) -> None:
         self.why = why
 
@@ -189,24 +213,14 @@ class _Unsendable:
         raise pickle.PicklingError(state["why"])
 
 
-def _run_in_child(ctx: Context[Any]) -> Any:
-    from cronroute.core.router import Router
-
-    files, package, pickled = pickle.load(sys.stdin.buffer)
-    Router.paused = True  # importing a script must not run its ticks a second time
+def _load_request() -> tuple[Entry, dict[str, Any]]:
+    entry, files, package, pickled = pickle.load(sys.stdin.buffer)
+    modules.importing_for_child = True
     try:
         parts = {name: _Unpickler(data, files, package).load() for name, data in pickled.items()}
     except Exception as error:
-        ctx.no_retry()
         raise IsolationError(
             f"The child process couldn't load the task: {explain(error)}"
         ) from error
-    Router.paused = False
-    task = Task(parts.pop("fn"))
-    vars(ctx).update(parts, _dispatch=_Detached())
-    result = task.call(ctx)
-    return asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
-
-
-async def _awaited(result: Any) -> Any:
-    return await result
+    modules.importing_for_child = False
+    return entry, parts

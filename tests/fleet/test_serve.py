@@ -61,13 +61,13 @@ async def test_a_slow_task_holds_up_only_itself():
 
 
 @virtual
-async def test_it_leaves_the_store_alone_between_instants():
+async def test_between_instants_it_only_looks_for_lost_runs_four_times_a_minute():
     link = Link()
     async with serving(CronHandler({"a": Task(noop, HOURLY)}, store=link)):
         await minutes(1)
         link.calls = 0
         await minutes(58)
-        assert link.calls == 0
+        assert link.calls == 58 * 4
 
 
 @pytest.mark.parametrize(("grace", "status", "ends"), [(30, OK, 80), (5, "cancelled", 66)])

@@ -1,0 +1,139 @@
+"""An occurrence is one reason to run tasks: an instant, an event, a manual fire or a rerun."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from datetime import UTC, datetime
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from cronroute.core.report import Report, Run, Status, explain
+from cronroute.core.triggers import RERUN, Event, Tick
+from cronroute.runtime.text import new_id
+
+if TYPE_CHECKING:
+    from asyncio import Task
+
+    from cronroute.core.router import Route
+
+NO_RESULT = object()  # an earlier success whose result wasn't kept
+
+
+class Once(Enum):
+    """When a repeat of an occurrence runs a task again, if there is a store to remember it."""
+
+    PER_INSTANT = "never"
+    UNTIL_SUCCESS = "if it hasn't succeeded"
+    PER_CALL = "always"
+
+
+class Outcome(NamedTuple):
+    """How a task ends without running."""
+
+    status: Status
+    reason: str
+    error: BaseException | None = None
+    elsewhere: bool = False
+    """It is paused, or another run has it. So nothing here should clean up after it."""
+    deferred: bool = False
+    """It could run if the occurrence came again later."""
+    silent: bool = False
+    """It is not worth a log line, or a place in the report."""
+
+    @classmethod
+    def failure(cls, error: BaseException, prefix: str = "") -> Outcome:
+        return cls(Status.FAILED, prefix + explain(error), error)
+
+
+class Settled(BaseException):
+    """Carries an Outcome out through the middleware, to which it is no error."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class Background(Protocol):
+    """Runs the work that tasks start with `ctx.emit` and `ctx.wait_until`."""
+
+    def emit(self, ctx: Any, event: Event, has_id: bool, delay: float) -> None: ...
+
+    def wait_until(self, ctx: Any, work: Awaitable[Any]) -> None: ...
+
+
+class Occurrence:
+    """What all the runs of one instant or event share."""
+
+    __slots__ = (
+        "at",
+        "background",
+        "background_work",
+        "env",
+        "identity",
+        "once",
+        "report",
+        "results",
+        "runs",
+        "scheduled_at",
+        "settled",
+        "trace_id",
+        "trigger",
+    )
+
+    def __init__(
+        self,
+        trigger: Tick | Event,
+        at: float,
+        env: Any,
+        once: Once,
+        identity: tuple[object, ...],
+        trace_id: str | None = None,
+    ) -> None:
+        self.trigger = trigger
+        self.at = at
+        self.scheduled_at = datetime.fromtimestamp(at, UTC)
+        self.env = env
+        self.once = once
+        self.identity = identity
+        """What makes two occurrences the same. `ctx.idempotency_key` comes from it."""
+        self.trace_id = trace_id or new_id()
+        self.settled: dict[str, Outcome] = {}
+        """Tasks that are reported without being run, such as those that a filter refused."""
+        self.results: dict[str, Any] = {}
+        """What each task that has succeeded returned."""
+        self.runs: dict[str, Run] = {}
+        self.report = Report(self.runs)
+        self.background: Background | None = None
+        self.background_work: dict[str, list[Task[Report]]] = {}
+        """By task, the work that it started and the call waits for."""
+
+    @classmethod
+    def of_instant(cls, tick: Tick, instant: int, env: Any) -> Occurrence:
+        return cls(tick, instant, env, Once.PER_INSTANT, (instant,))
+
+    @classmethod
+    def of_route(cls, tick: Tick, route: Route, env: Any) -> Occurrence:
+        occurrence = cls.of_instant(tick, route.instant, env)
+        for name, reason in route.elsewhere.items():
+            occurrence.settled[name] = Outcome(Status.SKIPPED, reason)
+        return occurrence
+
+    @classmethod
+    def of_event(
+        cls, event: Event, at: float, env: Any, once: Once, trace_id: str | None = None
+    ) -> Occurrence:
+        return cls(event, at, env, once, (event.source, event.id), trace_id)
+
+    def new_run(
+        self,
+        task: str,
+        status: Status,
+        reason: str | None = None,
+        error: BaseException | None = None,
+    ) -> Run:
+        run = Run(
+            task, self.scheduled_at, status, reason, None, error, 0, None, None, self.trace_id
+        )
+        if isinstance(trigger := self.trigger, Event):
+            run.source, run.event = trigger.source, trigger.name
+            run.event_id = None if trigger.source == RERUN else trigger.id
+        return run

@@ -1,0 +1,124 @@
+"""Work that a task starts and the call waits for: emitted events and background awaitables."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from cronroute.core.announce import log_run, report_failure
+from cronroute.core.context import Context
+from cronroute.core.occurrence import Occurrence, Outcome
+from cronroute.core.report import Report, one_line
+from cronroute.core.triggers import Event
+from cronroute.errors import EmitLoop, ValidationError
+from cronroute.runtime.places import current_place
+from cronroute.runtime.tasks import cancel_and_wait
+from cronroute.runtime.text import digest
+
+DEPTH_LIMIT = 10
+
+Chain = tuple[str, ...]
+"""The events whose tasks emitted this one, outermost first."""
+
+Deliver = Callable[[Event, Any, str, Chain], Awaitable[Report]]
+"""Runs an event, given its env, trace id and chain."""
+
+
+class FollowUps:
+    """Inside its `async with`, tasks can start work. At the end it waits for all of that."""
+
+    def __init__(self, occurrence: Occurrence, deliver: Deliver, chain: Chain) -> None:
+        self._occurrence = occurrence
+        self._deliver = deliver
+        self._chain = chain
+        self._loop = asyncio.get_running_loop()
+        self._tasks: list[asyncio.Task[Report]] = []
+        self._emitted: dict[str, Counter[int]] = {}  # by content: how many times in each attempt
+        self._count = 0
+        self._is_open = True
+
+    async def __aenter__(self) -> None:
+        self._occurrence.background = self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        report = self._occurrence.report
+        try:
+            for work in self._tasks if kind is None else ():  # it may grow meanwhile
+                await asyncio.wait([work])
+                if follow_up := work.result():
+                    report.follow_ups.append(follow_up)
+                    report.deferred |= follow_up.deferred
+        finally:
+            self._is_open = False
+            del self._occurrence  # it points back here, and results may be large
+            if self._tasks:
+                await cancel_and_wait(self._tasks)
+
+    def emit(self, ctx: Context[Any], event: Event, has_id: bool, delay: float) -> None:
+        chain = (*self._chain, f"{event.source}/{event.name}")
+        if len(chain) > DEPTH_LIMIT:
+            raise EmitLoop(
+                f"Events have emitted events past the depth limit of {DEPTH_LIMIT}:"
+                f" {one_line(' -> '.join(chain))}. Is this a loop?"
+            )
+        self._check_open()
+        if not has_id and (content := _content_digest(ctx, event)):
+            # The same id on each attempt and redelivery, so that what has succeeded isn't repeated.
+            times = self._emitted.setdefault(content, Counter())
+            sent_before = max(times.values(), default=0)
+            times[ctx.attempt] += 1
+            if times[ctx.attempt] <= sent_before:
+                return
+            stable_id = f"{content}.{times[ctx.attempt]}"
+            event = Event(event.source, event.name, event.payload, id=stable_id)
+        self._count += 1
+        trace_id = f"{ctx.trace_id}.{self._count}"
+
+        async def deliver() -> Report:
+            current_place.set(None)  # its parent doesn't wait for it, so it needs its own place
+            await asyncio.sleep(delay)
+            return await self._deliver(event, ctx.env, trace_id, chain)
+
+        self._start(ctx, deliver)
+
+    def wait_until(self, ctx: Context[Any], work: Awaitable[Any]) -> None:
+        if not inspect.isawaitable(work):
+            raise ValidationError(f"wait_until takes an awaitable, not {work!r:.60}.")
+
+        async def watch() -> Report:
+            try:
+                await work
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                if not self._is_open:
+                    raise
+                outcome = Outcome.failure(error, "its background work raised ")
+                run = ctx.occurrence.new_run(ctx.task, *outcome[:3])
+            else:
+                return Report()
+            log_run(run)
+            await report_failure(ctx, run)
+            return Report({ctx.task: run})
+
+        self._start(ctx, watch)
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise ValidationError("This run's call has ended, so nothing would wait for the work.")
+
+    def _start(self, ctx: Context[Any], work: Callable[[], Coroutine[Any, Any, Report]]) -> None:
+        self._check_open()
+        if asyncio._get_running_loop() is self._loop:
+            self._tasks.append(task := self._loop.create_task(work()))
+            ctx.occurrence.background_work.setdefault(ctx.task, []).append(task)
+        else:
+            self._loop.call_soon_threadsafe(self._start, ctx, work)
+
+
+def _content_digest(ctx: Context[Any], event: Event) -> str | None:
+    try:
+        return digest(ctx.idempotency_key, event.source, event.name, event.payload)
+    except (TypeError, ValueError, RecursionError):  # the payload isn't JSON
+        return None

@@ -1,0 +1,354 @@
+"""The stored format: each row's key and value. docs/format.md describes it.
+
+No other module takes a stored value apart, or puts one together.
+"""
+
+from __future__ import annotations
+
+import json
+from functools import lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from cronroute.runtime.text import to_json
+from cronroute.stores.protocol import SESSION_PREFIX, Scan
+
+FORMAT_KEY = "format/version"
+FORMAT = "1"
+
+ACTIVE_TASKS = "tasks/"
+IDLE_TASKS = "idle-tasks/"
+IN_FLIGHT = "in-flight/"
+RECHECK = "recheck/"
+FAILED_TICKS = "failed-ticks/"
+
+NOBODY = "-"
+NEVER = -(10**12)
+ACTIVE = "active"
+
+
+def escape(name: str) -> str:
+    return quote(name, safe="", errors="surrogatepass")
+
+
+def unescape(text: str) -> str:
+    return unquote(text, errors="surrogatepass")
+
+
+def whole_folder(folder: str, limit: int, *, descending: bool = False, start: str = "") -> Scan:
+    return Scan(folder + start, folder[:-1] + "0", limit, descending)  # "0" follows "/"
+
+
+def name_in_folder(key: str) -> str:
+    return key.partition("/")[2]
+
+
+# Records are named by time, so that they sort by it.
+
+
+def instant_name(instant: float) -> str:
+    return f"{int(instant):012d}"
+
+
+def event_name(at: float, unique: str) -> str:
+    return f"{at:019.6f}{unique[:8]}"
+
+
+def rerun_name(instant: float, now: float, unique: str) -> str:
+    return event_name(instant, "") + f"{int(now * 1e6):017d}{unique[:4]}"
+
+
+def time_of(name: str) -> float:
+    return float(name[:19])
+
+
+def session_key(owner: str) -> str:
+    return f"{SESSION_PREFIX}{owner}/alive"
+
+
+def lease_key(escaped: str) -> str:
+    return f"key:{escaped}/lease"
+
+
+def waiter_key(lease: str) -> str:
+    return lease.removesuffix("lease") + "waiter"
+
+
+class TaskRows:
+    """One task's keys. Those that end in a slash are folders."""
+
+    __slots__ = ("escaped", "head", "lease", "name", "runs", "state")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.escaped = text = escape(name)
+        self.head = f"key:{text}/head"
+        self.state = f"key:{text}/state"
+        self.lease = lease_key(text)
+        self.runs = f"runs:{text}/"
+
+    @classmethod
+    def of_record(cls, key: str) -> TaskRows:
+        return cls(unescape(key.partition("/")[0].partition(":")[2]))
+
+    @property
+    def events(self) -> str:
+        return f"events:{self.escaped}/"
+
+    @property
+    def reruns(self) -> str:
+        return f"reruns:{self.escaped}/"
+
+    @property
+    def record_folders(self) -> tuple[str, str, str]:
+        return self.runs, self.events, self.reruns
+
+    @property
+    def event_count(self) -> str:
+        return f"key:{self.escaped}/events"
+
+    @property
+    def event_ids(self) -> str:
+        return f"event-ids:{self.escaped}/"
+
+    @property
+    def old_events(self) -> str:
+        return f"old-events:{self.escaped}/"
+
+    @property
+    def recheck(self) -> str:
+        return RECHECK + self.escaped
+
+    def listing(self, where: str) -> str:
+        """Its row among the active tasks, or among the idle ones by its latest record's name."""
+        if where == ACTIVE:
+            return ACTIVE_TASKS + self.escaped
+        return f"{IDLE_TASKS}{where}!{self.escaped}"
+
+
+def read_idle_listing(key: str) -> tuple[str, str]:
+    """The name of the task's latest record, and the task's own, escaped."""
+    name, _, escaped = name_in_folder(key).partition("!")
+    return name, escaped
+
+
+class Head(NamedTuple):
+    """How far a task's instants have got. Whoever adds a record of an instant rewrites it."""
+
+    seen: int = NEVER  # catch-up looks for missed instants after this one
+    claimed: int = NEVER  # the latest instant that a replica took
+    floor: int = NEVER  # the latest taken instant whose record has been dropped
+    kept: int = 0
+    schedule: str = NOBODY  # a digest
+
+
+# Tasks that share a schedule mostly have the same head and state, so these four are cached.
+@lru_cache(256)
+def read_head(row: str | None) -> Head:
+    if row is None:
+        return Head()
+    seen, claimed, floor, kept, schedule = row.split()
+    return Head(int(seen), int(claimed), int(floor), int(kept), schedule)
+
+
+@lru_cache(256)
+def write_head(seen: int, claimed: int, floor: int, kept: int, schedule: str) -> str:
+    return f"{seen} {claimed} {floor} {kept} {schedule}"
+
+
+class Tally(NamedTuple):
+    """Missed instants that haven't been announced, as one of them may yet be caught up."""
+
+    first: int
+    last: int
+    total: int
+
+
+class Bookmark(NamedTuple):
+    """Where a task stood before time leapt to `until`. No instant between the two has run."""
+
+    seen: int
+    claimed: int
+    until: int
+    succeeded: int | None = None
+    records_ahead: int | None = None  # counted when time first comes back to it
+
+
+class Pause(NamedTuple):
+    at: float
+    reason: str | None
+
+
+class State(NamedTuple):
+    """The rest of what a store knows of a task. The row is JSON, without the default values."""
+
+    born: int | None = None  # when its first schedule was first seen
+    since: int | None = None  # when its schedule last changed, or it was resumed
+    listing: str | None = None
+    succeeded: int | None = None
+    missed: Tally | None = None
+    bookmarks: tuple[Bookmark, ...] = ()
+    paused: Pause | None = None
+    paused_upstream: tuple[str, ...] = ()
+    trim_from: str = ""  # events before this one were still running when last looked at
+    reruns: int = 0
+    rerun_floor: int | None = None  # the latest instant of a rerun whose record was dropped
+
+
+@lru_cache(256)
+def read_state(row: str | None) -> State:
+    members = json.loads(row or "{}")
+    state = State(**{name: members[name] for name in State._fields if name in members})
+    return state._replace(
+        missed=state.missed and Tally(*state.missed),
+        bookmarks=tuple(Bookmark(*each) for each in state.bookmarks),
+        paused=state.paused and Pause(*state.paused),
+        paused_upstream=tuple(state.paused_upstream),
+    )
+
+
+@lru_cache(256)
+def write_state(state: State) -> str:
+    defaults = State._field_defaults
+    return to_json({k: value for k, value in state._asdict().items() if value != defaults[k]})
+
+
+# What a claimed group that hasn't started is waiting for. Any replica may take over the first kind.
+FOR_PLACE, FOR_DELAY = "place", "delay"
+_QUEUED = '{"queued":"'
+
+
+class Record(NamedTuple):
+    """One task's outcome for one instant or event."""
+
+    status: str
+    owner: str  # the session that claimed it
+    details_json: str = "{}"
+
+    @classmethod
+    def read(cls, text: str) -> Record:
+        return cls(*text.split(" ", 2))
+
+    @property
+    def details(self) -> dict[str, Any]:
+        details: dict[str, Any] = json.loads(self.details_json)
+        return details
+
+    @property
+    def queued(self) -> str | None:
+        """FOR_PLACE or FOR_DELAY, if no task of its group has started."""
+        return self.details["queued"] if self.details_json.startswith(_QUEUED) else None
+
+    @property
+    def standing(self) -> str:
+        """Its status, unless the instant has been rerun since. Then, how that went."""
+        if '"rerun":' in self.details_json:
+            return str(self.details.get("rerun", self.status))
+        return self.status
+
+    def amended(self, **members: Any) -> Record:
+        """With these members set, or removed if they are None."""
+        details = {k: value for k, value in (self.details | members).items() if value is not None}
+        return self._replace(details_json=to_json(details))
+
+    def __str__(self) -> str:
+        return " ".join(self)
+
+
+class RecordWriter:
+    """Writes the records of one occurrence. It joins text by hand, as a tick may have thousands."""
+
+    def __init__(self, shared: dict[str, Any]) -> None:
+        self._shared = to_json(shared)[1:-1]
+
+    def queued(self, owner: str, waiting_for: str) -> str:
+        return f'running {owner} {_QUEUED}{waiting_for}",{self._shared}}}'
+
+    def claimed(self, owner: str) -> str:
+        return f"running {owner} {{{self._shared}}}"
+
+    def started(self, owner: str, now: float) -> str:
+        return f'running {owner} {{{self._shared},"started":{now:.6f}}}'
+
+    def ended(
+        self,
+        status: str,
+        owner: str,
+        timing: tuple[float, float | None, int] | None,
+        reason: str | None,
+        result: str,
+    ) -> str:
+        """`timing` is its start, duration and attempts. `result` comes from `result_members`."""
+        members = self._shared
+        if timing:
+            members += f',"started":{timing[0]:.6f},"duration":{timing[1]:.6f}'
+            members += f',"attempts":{timing[2]}'
+        if reason:
+            members += f',"reason":{to_json(reason)}'
+        return f"{status} {owner} {{{members}{result}}}"
+
+
+def result_members(result: object, longest: int, is_temporary: bool) -> str:
+    """What a record says of a result. It is kept only if its JSON is short and reads back equal."""
+    if result is None:
+        return ""
+    text = ""
+    try:
+        encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+        for piece in encoder.iterencode(result) if longest else ():
+            text += piece
+            if len(text) > longest:
+                break
+        if 0 < len(text) <= longest and json.loads(text) == result:
+            return f',"result":{text}' + ',"temporary":true' * is_temporary
+    except Exception:  # encoding or comparing may run any code
+        pass
+    return ',"unrecorded":true'
+
+
+def read_lease(row: str | None) -> tuple[int, str, str]:
+    """Its token, session and holder's label. The last two are empty once the key is free."""
+    if row is None:
+        return 0, "", ""
+    token, _, holder = row.partition(" ")
+    owner, _, label = holder.partition(" ")
+    return int(token), owner, label
+
+
+def write_lease(token: int, owner: str = "", label: str = "") -> str:
+    return f"{token} {owner} {label}" if owner else str(token)
+
+
+class News(NamedTuple):
+    """A run that must be announced."""
+
+    key: str
+    record: str
+    total: int = 1
+
+
+def in_flight_key(owner: str, tag: object) -> str:
+    return f"{IN_FLIGHT}{owner}.{tag}"
+
+
+def owner_of_in_flight(key: str) -> str:
+    return name_in_folder(key).partition(".")[0]
+
+
+def write_in_flight(runs: list[str], news: list[News]) -> str:
+    return to_json({"runs": runs, "news": news})
+
+
+def read_in_flight(row: str) -> tuple[list[str], list[News]]:
+    """The keys of a session's running records, and what it has yet to announce."""
+    members = json.loads(row)
+    return members["runs"], [News(*each) for each in members["news"]]
+
+
+def write_failed_tick(failures: list[tuple[str, float, str]]) -> str:
+    return to_json(failures)
+
+
+def read_failed_tick(row: str) -> list[tuple[str, float, str]]:
+    """The task, instant and reason of each run that a tick caught up, and that failed."""
+    return [(task, instant, reason) for task, instant, reason in json.loads(row)]

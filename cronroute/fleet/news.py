@@ -1,0 +1,64 @@
+"""Bad news is announced at least once: it stays in the store until someone has told it."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from cronroute.core.announce import announce
+from cronroute.core.context import Context
+from cronroute.core.node import Node
+from cronroute.core.occurrence import Occurrence, Once
+from cronroute.core.report import Run
+from cronroute.core.triggers import RERUN, Event, Tick
+from cronroute.errors import StoreUnavailable
+from cronroute.fleet.format import News, Record, read_in_flight
+from cronroute.fleet.records import run_of
+from cronroute.fleet.session import Session
+from cronroute.fleet.transactions import Transactions
+from cronroute.runtime.failures import log
+from cronroute.stores.protocol import Store
+
+
+def announce_news(session: Session, nodes: Mapping[str, Node], env: Any) -> "asyncio.Task[None]":
+    """Start to announce what the session's steps have left. It stays open until that is done."""
+    keys, session.unannounced = sorted(session.unannounced), set()
+
+    async def tell() -> None:
+        # Read back, since only the store knows which attempts of which steps were committed.
+        with suppress(StoreUnavailable):
+            rows = await Transactions(session.store).read(keys)
+            news = [each for row in rows if row for each in read_in_flight(row)[1]]
+            await asyncio.gather(*(_announce(each, nodes, env) for each in news))
+            session.forget_news([key for key, row in zip(keys, rows, strict=True) if row])
+
+    session.enter()
+    task = asyncio.create_task(tell())
+    task.add_done_callback(lambda _: session.leave())
+    return task
+
+
+async def _announce(news: News, nodes: Mapping[str, Node], env: Any) -> None:
+    run = run_of(news.key, Record.read(news.record))
+    node = nodes.get(run.task)
+    await announce(Context(_occurrence_of(run, env), node) if node else None, run, news.total)
+
+
+def _occurrence_of(run: Run, env: Any) -> Occurrence:
+    at, trace_id = run.scheduled_at.timestamp(), run.trace_id or None
+    if run.source == Tick.source:
+        return Occurrence(
+            Tick(at=run.scheduled_at), at, env, Once.PER_INSTANT, (int(at),), trace_id
+        )
+    event = Event(run.source, run.event, id=run.event_id)
+    if run.source == RERUN:
+        return Occurrence(event, at, env, Once.PER_CALL, (int(at),), trace_id)
+    return Occurrence.of_event(event, at, env, Once.UNTIL_SUCCESS, trace_id)
+
+
+def warn_of_data_loss(store: Store) -> None:
+    log.error(
+        "%r has lost data: it was emptied, or went back to an older copy. History has a hole, and"
+        " the latest instant may run twice.",
+        store,
+    )

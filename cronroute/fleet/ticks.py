@@ -1,0 +1,311 @@
+"""A replica's work around each tick: it sweeps up after dead processes, and catches up."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from cronroute.core.node import Node
+from cronroute.core.occurrence import Occurrence, Outcome
+from cronroute.core.plan import Group
+from cronroute.core.report import Report, Run, Status
+from cronroute.core.router import Route, Router
+from cronroute.core.triggers import CLOCK_SKEW, Tick
+from cronroute.errors import RecordedError, StoreUnavailable
+from cronroute.fleet.catch_up import CatchUp, Overdue, give_up_on, next_in_backlog
+from cronroute.fleet.format import FAILED_TICKS, instant_name, read_failed_tick, write_failed_tick
+from cronroute.fleet.ledger import Ledger
+from cronroute.fleet.news import announce_news
+from cronroute.fleet.session import DEFAULT_TTL, Session
+from cronroute.fleet.sweep import Findings, sweep
+from cronroute.fleet.transactions import Transactions, putting
+from cronroute.runtime.clock import clock
+from cronroute.runtime.failures import log
+from cronroute.runtime.tasks import cancel_and_wait
+from cronroute.runtime.text import new_id
+from cronroute.stores.source import StoreSource, resolve_store
+
+RunOccurrence = Callable[[Occurrence, Sequence[Group], Ledger | None], Awaitable[Report]]
+
+BACKLOG_POLL = 0.25
+FAILED_TICK_TTL = 86400  # platforms retry for up to a day
+
+
+class Replica:
+    """One process's part in a fleet. The handler has one for its ticks, and each serve() one."""
+
+    def __init__(self, router: Router, run: RunOccurrence, is_serving: bool = False) -> None:
+        self.router = router
+        self.catch_up = CatchUp(router, is_serving)
+        self.ledger = Ledger(None, router.graph.nodes, is_early=is_serving)
+        self.ledger.watches = self.catch_up.watches
+        self.ledger.recheck = self.catch_up.mark_for_recheck
+        self.is_stopping = False
+        self._run = run
+        self._last_tick: int | None = None
+        self._swept_at = -math.inf
+        self._notices: dict[str, str] = {}
+        self._store_is_down = False
+
+    async def tick(self, tick: Tick, route: Route, env: Any) -> Report:
+        """Run a tick's groups. One that is for all tasks also runs what they have missed."""
+        self.catch_up.apply_changes()
+        catches_up = route.previous is not None and self.ledger.store is not None
+        async with announcements() as pending:
+            overdue, findings = Overdue({}, [], []), await self.sweep(env, pending, route.instant)
+            if catches_up:
+                self._recheck_after_dropped_ticks(route.previous or 0, route.instant)
+                if findings:
+                    due = set(_names(route.groups))
+                    overdue = await self.find_overdue(env, route.instant, pending, due)
+            on_time = {route.instant: route.groups}
+            report = await self.run_instants(tick, env, on_time, overdue, route.instant)
+        if route.elsewhere:
+            others = Occurrence.of_route(tick, route, env)
+            report = _merged([report, await self._run(others, [], None)])
+        if overdue.groups or overdue.backlogged:
+            await self._remember_failures(report, route.instant, env)
+        if catches_up and findings and findings.failed_tick:
+            report.follow_ups.append(_earlier_failures(findings.failed_tick))
+        return report
+
+    def _recheck_after_dropped_ticks(self, previous: int, instant: int) -> None:
+        last, self._last_tick = self._last_tick, instant
+        if last is None or last == previous:
+            return
+        for node in (
+            self.router.scheduled() if last < previous or last > instant + CLOCK_SKEW else ()
+        ):
+            if last > instant or any(node.instants(last + 1, previous)):
+                self.catch_up.to_recheck.add(node.name)
+
+    async def _remember_failures(self, report: Report, instant: int, env: Any) -> None:
+        """So that the platform's retry of this tick fails again, as it does for its own runs."""
+        failures = [
+            (run.task, run.scheduled_at.timestamp(), run.reason or "")
+            for run in report.failures
+            if run.scheduled_at.timestamp() != instant and run.started_at is not None
+        ]
+        if failures and self.ledger.store is not None:
+            row = {FAILED_TICKS + instant_name(instant): write_failed_tick(failures)}
+            with suppress(StoreUnavailable):
+                store = resolve_store(self.ledger.store, env)
+                await Transactions(store).run([putting({**row}, FAILED_TICK_TTL)])
+
+    async def sweep(self, env: Any, pending: list[Any], tick: int | None = None) -> Findings | None:
+        """Sweep every store of the handler. Returns what the first holds, if it answered."""
+        self._swept_at = clock().monotonic()
+        nodes = self.router.graph.nodes
+        sources: list[StoreSource | None] = [self.ledger.store]
+        sources += (k.store for n in list(self.router.graph.locked.values()) for k in n.stack.locks)
+        try:
+            distinct = {id(source): source for source in sources if source is not None}.values()
+            stores = {id(s): s for s in (resolve_store(source, env) for source in distinct)}
+            found = [await sweep(store, nodes, env, pending, tick) for store in stores.values()]
+        except StoreUnavailable as error:
+            self._note_outage(error)
+            return None
+        if not found:
+            return None
+        self._store_is_down = False
+        notices, self._notices = self._notices, found[0].notices
+        self.catch_up.to_recheck.update(
+            name for name, notice in self._notices.items() if notices.get(name) != notice
+        )
+        return found[0]
+
+    @asynccontextmanager
+    async def sweeping_if_due(self, env: Any) -> AsyncIterator[None]:
+        """Around an event: a handler that gets no ticks must still announce its lost runs."""
+        async with announcements() as pending:
+            if clock().monotonic() - self._swept_at >= DEFAULT_TTL:
+                self._swept_at = clock().monotonic()
+                pending.append(asyncio.create_task(self.sweep(env, pending)))
+            yield
+
+    async def find_overdue(
+        self, env: Any, now: int, pending: list[Any], leave_out: set[str] | None = None
+    ) -> Overdue:
+        """What is worth catching up. What isn't is announced."""
+        if self.catch_up.to_recheck and self.ledger.store is not None:
+            try:
+                store = resolve_store(self.ledger.store, env)
+                overdue = await self.catch_up.overdue(store, now, leave_out or ())
+                await self._give_up_on(overdue.hopeless, env, now, pending)
+            except StoreUnavailable as error:
+                self._note_outage(error)
+            else:
+                return overdue
+        return Overdue({}, [], [])
+
+    def _note_outage(self, error: StoreUnavailable) -> None:
+        if not self._store_is_down:
+            log.error("can't look for missed or lost runs, and will try again: %s", error)
+        self._store_is_down = True
+
+    async def _give_up_on(self, nodes: list[Node], env: Any, now: int, pending: list[Any]) -> None:
+        if not nodes or self.ledger.store is None:
+            return
+        session = Session(resolve_store(self.ledger.store, env), new_id(), DEFAULT_TTL)
+        try:
+            await give_up_on(session, nodes, now)
+            pending += announce_news(session, self.router.graph.nodes, env), session
+        except StoreUnavailable:
+            self.catch_up.to_recheck.update(node.name for node in nodes)
+        finally:
+            session.leave()
+
+    async def run_instants(
+        self, tick: Tick, env: Any, on_time: dict[int, list[Group]], overdue: Overdue, now: int
+    ) -> Report:
+        """Run several instants side by side, but each task's own in order."""
+        work = [(instant, groups, True) for instant, groups in overdue.groups.items()]
+        work += [(instant, groups, False) for instant, groups in on_time.items()]
+        times = Counter(_names([g for _, groups, _ in work for g in groups]) if work[1:] else ())
+        parts = []
+        for instant, groups, is_late in sorted(work, key=lambda item: item[0]):
+            # A group that must wait for an earlier instant goes by itself, and holds up no other.
+            free: list[Group] = []
+            for group in groups:
+                for job in group:
+                    if not job.node.coalesce or (times and times[job.node.name] > 1):
+                        parts.append((instant, [group], is_late))
+                        break
+                else:
+                    free.append(group)
+            if free:
+                parts.append((instant, free, is_late))
+        if len(parts) == 1 and not overdue.backlogged:
+            return await self._run_instant(tick, env, *parts[0], set())
+        tasks: list[asyncio.Task[Report]] = []
+        latest: dict[str, asyncio.Task[Report]] = {}
+
+        def start(work: Coroutine[Any, Any, Report]) -> None:
+            tasks.append(asyncio.create_task(work))
+
+        for node in overdue.backlogged:
+            if not node.follows:
+                start(self._work_off_backlog(tick, env, node, now))
+        for instant, groups, is_late in parts:
+            earlier = {latest[name] for name in _names(groups) if name in latest}
+            start(self._run_instant(tick, env, instant, groups, is_late, earlier))
+            latest.update(dict.fromkeys(_names(groups), tasks[-1]))
+        try:
+            if tasks:
+                await asyncio.wait(tasks)
+            return _merged([task.result() for task in tasks])
+        finally:
+            await cancel_and_wait(tasks)
+
+    async def _run_instant(
+        self,
+        tick: Tick,
+        env: Any,
+        instant: int,
+        groups: list[Group],
+        is_late: bool,
+        earlier: set[asyncio.Task[Report]],
+    ) -> Report:
+        if earlier:
+            await asyncio.wait(earlier)
+        occurrence, reports = Occurrence.of_instant(tick, instant, env), []
+        ledger: Ledger | None = replace(self.ledger, is_late=True) if is_late else self.ledger
+        if len(groups) == 1 and not is_late and self.ledger.store is not None:
+            try:
+                for job in groups[0]:
+                    if not (job.node.coalesce or job.node.follows):
+                        reports += await self._run_backlog(tick, env, job.node, instant - 1)
+            except StoreUnavailable as error:  # it mustn't overtake a backlog that it can't see
+                ledger = None
+                for name in _names(groups):
+                    occurrence.settled[name] = Outcome.failure(error)
+                    self.catch_up.mark_for_recheck(name)
+        if self.is_stopping and (earlier or reports or not groups[0][0].node.coalesce):
+            return _merged(reports)
+        report = await self._run(occurrence, groups, ledger)
+        return _merged([*reports, report]) if reports else report
+
+    async def _work_off_backlog(self, tick: Tick, env: Any, node: Node, now: int) -> Report:
+        try:
+            reports = await self._run_backlog(tick, env, node, now)
+        except StoreUnavailable:
+            self.catch_up.mark_for_recheck(node.name)
+            return Report()
+        if not self.is_stopping:
+            group = [each for each in self.router.graph.downstream(node) if not each.coalesce]
+            async with announcements() as pending:
+                await self._give_up_on(group, env, now, pending)
+        return _merged(reports)
+
+    async def _run_backlog(self, tick: Tick, env: Any, node: Node, until: int) -> list[Report]:
+        """For `coalesce=False`: run each missed instant within `catch_up`, oldest first."""
+        assert self.ledger.store is not None
+        store = resolve_store(self.ledger.store, env)
+        (survey,) = await self.catch_up.survey(store, [node], until)
+        first = survey.tally.first if survey.tally else until + 1
+        began, reports = clock().monotonic(), []
+        while not self.is_stopping:
+            now = until + clock().monotonic() - began
+            # Time that its own backlog takes doesn't age the rest, but waiting for a key does.
+            first = max(first, math.ceil(now - node.catch_up))
+            instant, is_going_elsewhere = await next_in_backlog(store, node, first, until)
+            if instant is not None:
+                occurrence = Occurrence.of_instant(tick, instant, env)
+                groups = self.catch_up.backlog_groups(node, instant, now)
+                started = clock().monotonic()
+                report = await self._run(occurrence, groups, replace(self.ledger, is_late=True))
+                began += clock().monotonic() - started
+                reports.append(report)
+                if report or not report.deferred:
+                    first = instant + 1
+                    continue
+                report.deferred = False
+            elif not is_going_elsewhere:
+                break
+            await asyncio.sleep(BACKLOG_POLL)
+        return [report for report in reports if report]
+
+
+@asynccontextmanager
+async def announcements() -> AsyncIterator[list[Any]]:
+    """A list for tasks that announce, and for their sessions. The block's end waits for them."""
+    pending: list[Any] = []
+    try:
+        yield pending
+        for each in pending:  # it may grow meanwhile
+            await (each.wait_until_written() if isinstance(each, Session) else asyncio.wait([each]))
+    finally:
+        if pending:
+            await cancel_and_wait(each for each in pending if not isinstance(each, Session))
+
+
+def _names(groups: list[Group]) -> list[str]:
+    return [job.node.name for group in groups for job in group]
+
+
+def _earlier_failures(row: str) -> Report:
+    runs = {}
+    for task, instant, why in read_failed_tick(row):
+        reason = f"an earlier run is on record as failed: {why}"
+        at = datetime.fromtimestamp(instant, UTC)
+        runs[task] = Run(task, at, Status.FAILED, reason, error=RecordedError(reason))
+    return Report(runs)
+
+
+def _merged(reports: Sequence[Report]) -> Report:
+    """Each task's latest run. Any earlier one goes among the follow-ups."""
+    runs: dict[str, Run] = {}
+    merged = Report(runs)
+    for report in reports:
+        if earlier := {name: runs[name] for name in report if name in runs}:
+            merged.follow_ups.append(Report(earlier))
+        runs.update(report)
+        merged.follow_ups += report.follow_ups
+        merged.deferred |= report.deferred
+    return merged

@@ -1,0 +1,67 @@
+"""Turns exceptions into text and log records that hold no secret, and frees what they hold."""
+
+import gc
+import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+
+from cronroute.runtime.secrets import hide_secrets
+
+LONGEST_REASON = 500
+_LONGEST_SEARCHED = 5000  # a secret that begins within a reason ends within this
+
+
+def explain(error: BaseException) -> str:
+    """Such as "OSError: disk full". It is short, and safe to store or send."""
+    text = type(error).__name__
+    with suppress(Exception):  # its __str__ may be broken too
+        text += f": {error}" if str(error) else ""
+    return hide_secrets(text[:_LONGEST_SEARCHED])[:LONGEST_REASON]
+
+
+def redacted_traceback(error: BaseException) -> str | None:
+    """Its traceback with secrets hidden, or None if no message in its chain has any."""
+    for each in _chain(error):
+        with suppress(Exception):
+            message = "\n".join([str(each), *getattr(each, "__notes__", ())])
+            if hide_secrets(message) != message:
+                return hide_secrets("".join(traceback.format_exception(error)).rstrip())
+    return None
+
+
+def free_locals(error: BaseException) -> None:
+    """Drop the local variables that a traceback keeps alive. It still prints the same."""
+    for each in _chain(error):
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            # A frame is tracked once it has ended. Clearing any other would close its coroutine.
+            if gc.is_tracked(frame):
+                with suppress(RuntimeError):
+                    frame.clear()
+                    _ = frame.f_locals  # before Python 3.13, this empties a reporter's snapshot
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """The error, its causes, and the members of any groups among them."""
+    seen: set[int] = set()
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (each := pending.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            pending += each.__cause__, each.__context__
+            if isinstance(each, BaseExceptionGroup):
+                pending += each.exceptions
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    if error is not None and (text := redacted_traceback(error)):
+        record.exc_info, record.exc_text = None, text
+    return True
+
+
+log = logging.getLogger("cronroute")
+task_log = logging.getLogger("cronroute.task")
+log.addFilter(_redact_record)
+task_log.addFilter(_redact_record)
