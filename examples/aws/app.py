@@ -21,7 +21,7 @@ async def refresh(ctx):
 
 @handler.task("30 8 * * MON-FRI", timezone="America/New_York")
 def digest(ctx):
-    ctx.log.info("sending the digest for %s", ctx.scheduled_at.date())
+    ctx.log.info("sending the digest for %s", ctx.local_time.date())
 
 
 @handler.on("sqs", "orders")

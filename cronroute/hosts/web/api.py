@@ -185,8 +185,9 @@ def _run_as_json(site: Site, run: Run) -> dict[str, Any]:
 
 
 def _result(site: Site, run: Run) -> Any:
-    """What the task returned, if that is JSON."""
-    if run.result is None:
+    """What the task returned, if it has `keep_result` and that is JSON. Others may be secret."""
+    task = site.handler.tasks.get(run.task)
+    if run.result is None or task is None or not task.keep_result:
         return None
     try:
         return json.loads(site.redact(json.dumps(run.result, allow_nan=False)))

@@ -1,10 +1,12 @@
 """Turns a verified request into an event. Replies go to outsiders, so they give no details."""
 
+import asyncio
 import inspect
 import logging
 import re
 from collections.abc import Callable, Iterable
 
+from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -58,6 +60,8 @@ class Webhook:
         methods: The HTTP methods to accept.
         event: A function that makes the `Event` from a genuine `Delivery`. By default the
             verifier does.
+        wait: Whether to reply only when the tasks have ended. With False, the reply comes once
+            they are claimed. The sender then never hears of a failure, and won't redeliver.
 
     Raises:
         ValidationError: There is no verifier, or another argument is invalid.
@@ -74,6 +78,7 @@ class Webhook:
         *,
         methods: str | Iterable[str] = "POST",
         event: Callable[[Delivery], Event] | None = None,
+        wait: bool = True,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[\w-][\w.-]{0,999}", name):
             raise ValidationError(
@@ -98,6 +103,7 @@ class Webhook:
         if event is not None and not callable(event):
             raise ValidationError("event= is a function from the Delivery to an Event.")
         self.event = event
+        self.wait = wait
 
     def __repr__(self) -> str:
         return f"Webhook({self.name!r})"
@@ -124,8 +130,29 @@ async def receive(webhook: Webhook, site: Site, request: Request) -> Response:
         raise refusal from None
     if isinstance(event, Response):
         return event
-    _raise_unless_done(await site.run(site.handler(event, site.env)))
-    return webhook.verifier.acknowledge()
+    response = webhook.verifier.acknowledge()
+    if webhook.wait:
+        _raise_unless_done(await site.run(site.handler(event, site.env)))
+        return response
+    work = await asyncio.shield(site.track(asyncio.create_task(_accept(site, event))))
+    if work.done():
+        _raise_unless_done(work.result())
+    else:
+        # This keeps the request open after its reply, so the server waits for it at shutdown.
+        # A mounted app has no lifespan in which to wait.
+        response.background = BackgroundTask(_wait_after_reply, webhook, work)
+    return response
+
+
+async def _accept(site: Site, event: Event) -> asyncio.Task[Report]:
+    return site.track(await site.handler.accept(event, site.env))
+
+
+async def _wait_after_reply(webhook: Webhook, work: asyncio.Task[Report]) -> None:
+    await asyncio.wait([work])
+    if not work.cancelled() and (report := work.result()).deferred:
+        skipped = ", ".join(repr(run.task) for run in report.values() if run.status == "skipped")
+        log.error("webhook %r had already replied, but these were busy: %s", webhook.name, skipped)
 
 
 async def _verify(webhook: Webhook, delivery: Delivery) -> None:

@@ -22,7 +22,7 @@ async def refresh(ctx):
 
 @handler.task("30 8 * * MON-FRI", timezone="America/New_York")
 async def digest(ctx):
-    await ctx.env.JOBS.send({"report": ctx.scheduled_at.date().isoformat()})
+    await ctx.env.JOBS.send({"report": ctx.local_time.date().isoformat()})
 
 
 @handler.on("queue", "jobs")

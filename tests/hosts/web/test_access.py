@@ -177,7 +177,7 @@ def test_secrets_stay_out_of_replies_and_logs(start, caplog, secret, spell):
 
     tasks = {
         "fails": Task(raising(ValueError(spell(secret))), "0 0 1 1 *"),
-        "talks": Task(talkative, "0 0 1 1 *"),
+        "talks": Task(talkative, "0 0 1 1 *", keep_result=True),
     }
     hook = Webhook("stripe", verifiers.stripe(SECRET))
     client = start(CronHandler(tasks, store=MemoryStore()), webhooks=[hook])

@@ -178,8 +178,8 @@ def test_a_broken_handler_is_a_500_that_says_why(start):
 
 def test_fire_passes_the_payload_and_env_and_runs_dependents(start):
     handler = CronHandler()
-    handler.add("first", Task(lambda ctx: [ctx.trigger.payload, ctx.env]))
-    handler.add("then", Task(lambda: object(), after=["first"]))
+    handler.add("first", Task(lambda ctx: [ctx.trigger.payload, ctx.env], keep_result=True))
+    handler.add("then", Task(lambda: object(), after=["first"], keep_result=True))
     client = start(handler, env="live")
     runs = client.post("/tasks/first/fire", json={"n": 1}).json()["runs"]
     assert [(r["task"], r["result"]) for r in runs] == [
@@ -187,6 +187,17 @@ def test_fire_passes_the_payload_and_env_and_runs_dependents(start):
         ("then", None),
     ]
     assert client.post("/tasks/first/fire").json()["runs"][0]["result"] == [None, "live"]
+
+
+@pytest.mark.parametrize("path", ["/tick", "/fire?task=log_in"])
+def test_a_result_for_a_dependent_is_in_no_reply(path):
+    app = app_of(
+        log_in=Task(lambda: {"access_token": "hunter2"}, "* * * * *"),
+        use=Task(lambda ctx: len(ctx.results["log_in"]), after=["log_in"], keep_result=True),
+    )
+    response = ask(app, "POST", path)
+    assert [run["result"] for run in response.json()["runs"]] == [None, 1]
+    assert "hunter2" not in response.text
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,12 @@ def page(browser):
 @pytest.fixture
 def handler():
     handler = CronHandler(store=MemoryStore())
-    handler.add("echo", Task(lambda ctx: ctx.trigger.payload, "30 2 * * *", timezone="Asia/Tokyo"))
+    handler.add(
+        "echo",
+        Task(
+            lambda ctx: ctx.trigger.payload, "30 2 * * *", timezone="Asia/Tokyo", keep_result=True
+        ),
+    )
     handler.add("then", Task(nothing, after=["echo"]))
     return handler
 

@@ -1,13 +1,17 @@
 import asyncio
 import pickle
 import socket
+import threading
 
+import httpx
 import pytest
+from fastapi import FastAPI
 
 from cronroute import CronHandler, Event, ValidationError, acquire_lock, with_lock
 from cronroute.hosts.web import Webhook, WebhookError, create_app, verifiers
 from cronroute.stores import MemoryStore
-from tests.hosts.web.support import TOKEN, client_of, raising
+from tests.hosts.web.support import TOKEN, client_of, raising, serving
+from tests.support import sleeper
 
 PATH = "/webhooks/hook"
 
@@ -175,3 +179,41 @@ def test_a_busy_task_asks_for_another_delivery():
     responses = asyncio.run(main())
     assert [response.status_code for response in responses] == [503, 503, 200, 200]
     assert responses[0].headers["retry-after"] == "30"
+
+
+@pytest.mark.parametrize("mounted", [False, True])
+def test_an_early_reply_comes_while_the_task_runs_and_shutdown_waits_for_it(mounted):
+    handler, go_on = CronHandler(store=MemoryStore()), threading.Event()
+    handler.on("hook", task="slow")(lambda: go_on.wait(60))
+    hook = Webhook("hook", anyone, event=same_event, wait=False)
+    app = create_app(handler, token=TOKEN, webhooks=[hook])
+    if mounted:
+        inner, app = app, FastAPI()
+        app.mount("", inner)
+    with serving(app) as url, httpx.Client(base_url=url, trust_env=False) as client:
+        assert [client.post(PATH).status_code for _ in range(2)] == [200, 503]
+        threading.Timer(0.5, go_on.set).start()
+    assert [run.status for run in asyncio.run(handler.history())] == ["succeeded"]
+
+
+def test_an_early_reply_is_a_503_if_nothing_could_be_claimed(serve, heard):
+    def down(env):
+        raise OSError
+
+    assert serve(store=down, wait=False).post(PATH).status_code == 503
+    assert heard == []
+
+
+def test_a_busy_task_that_an_early_reply_leaves_out_is_logged(caplog):
+    store = MemoryStore()
+    handler = CronHandler(store=store)
+    handler.on("hook", task="free")(sleeper(0.05))
+    handler.on("hook", task="busy", middleware=[with_lock(store, key="books")])(sleeper(0))
+    app = create_app(handler, token=TOKEN, webhooks=[Webhook("hook", anyone, wait=False)])
+
+    async def main():
+        async with acquire_lock(store, "books"):
+            return await client_of(app).post(PATH)
+
+    assert asyncio.run(main()).status_code == 200
+    assert "these were busy: 'busy'" in caplog.text

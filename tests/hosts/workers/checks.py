@@ -169,7 +169,7 @@ async def check_timeouts_retries_and_history():
     async def stuck():
         await asyncio.Event().wait()
 
-    @handler.task(HOURLY)
+    @handler.task(HOURLY, keep_result=True)
     def flaky(ctx):
         if ctx.attempt < 3:
             raise OSError("not yet")
@@ -262,6 +262,26 @@ async def check_that_a_future_shared_between_invocations_is_noticed():
 
     assert await overlap(take_turns)
     assert not await overlap(lambda: asyncio.sleep(0.02))
+
+
+async def check_invocations_share_no_future_under_a_limit_on_concurrency():
+    running = []
+
+    async def alone():
+        running.append(1)
+        await asyncio.sleep(0.02)
+        assert running == [1]
+        running.pop()
+
+    shared = await overlap(alone, concurrency=1)
+    assert not shared, shared[0]
+
+
+async def check_invocations_share_no_future_through_one_store():
+    for make in d1, workers_kv:
+        await _platform.reset()
+        shared = await overlap(lambda: asyncio.sleep(0.02), store=make(new_env()))
+        assert not shared, shared[0]
 
 
 async def check_a_lease_is_renewed_without_threads():
