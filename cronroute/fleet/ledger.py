@@ -110,6 +110,10 @@ class Claims:
                 await session.wait_until_written()
 
     @property
+    def has_one_claim(self) -> bool:
+        return len(self.groups) == 1 == len(self.groups[0].claims)
+
+    @property
     def will_run(self) -> bool:
         """Whether any task is to run here, and none failed to be claimed."""
         outcomes = [

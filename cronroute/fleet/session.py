@@ -19,7 +19,7 @@ from cronroute.errors import StoreUnavailable
 from cronroute.fleet.batches import Batch, next_batch
 from cronroute.fleet.format import News, in_flight_key, session_key, write_in_flight
 from cronroute.fleet.heartbeat import GIVE_UP_AFTER, Heartbeat
-from cronroute.fleet.transactions import Step, Transactions, putting
+from cronroute.fleet.transactions import Step, Steps, Transactions, putting
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import log
 from cronroute.runtime.text import digest
@@ -52,7 +52,7 @@ class Session:
             self._clock.lease_loop() if store.any_loop else asyncio.get_running_loop()
         )
         self._heartbeat: Heartbeat | None = None
-        self._is_needed = False
+        self._is_needed = self._is_closed = False
         self._unlisted: list[str] = []
         self._own_rows: list[str] = []  # to delete when it closes
         self._users = 1
@@ -130,6 +130,23 @@ class Session:
         self._batches[batch].append(step)
         return batch
 
+    def record_last(self, step: Step) -> Batch:
+        """`record` the session's only run. The same change closes it, which saves a round trip."""
+        if self._users > 1 or not self.is_open or self.unannounced:
+            return self.record(step)
+        rows, self._own_rows, self._is_closed = self._closing_rows(), [], True
+
+        def closing(change: Change) -> Steps[None]:
+            yield from step(change)
+            change.put.update(rows)
+
+        return self.record(closing)
+
+    def _closing_rows(self) -> dict[str, str | None]:
+        # KV meters its writes, and the session's own row expires anyway.
+        is_deleted = getattr(self.store, "atomic", True) and not self._is_closed
+        return dict.fromkeys([self.key] * is_deleted + self._own_rows)
+
     def record_and_leave(self, step: Step) -> None:
         """Commit a step in the background, and then `leave`. Any thread may call it."""
         self._spawn(self._keep_trying([step]))
@@ -205,9 +222,7 @@ class Session:
         if self._heartbeat is None:
             return None
         self.lose()
-        # KV meters its writes, and this row expires anyway.
-        keys = [self.key] if getattr(self.store, "atomic", True) else []
-        return putting(dict.fromkeys(keys + self._own_rows))
+        return putting(rows) if (rows := self._closing_rows()) else None
 
     async def wait_until_written(self) -> None:
         """Wait until what it was given is in the store, or has had its time."""

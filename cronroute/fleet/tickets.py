@@ -82,7 +82,10 @@ class Ticket:
             if self.held_back:
                 batch = session.record(claim.releasing)
             elif thread is None:
-                batch = session.record(partial(group.finishing, claim, run, True))
+                # A cancelled run stays listed until it has been announced.
+                is_last = owner.has_one_claim and run.status is not Status.CANCELLED
+                record = session.record_last if is_last else session.record
+                batch = record(partial(group.finishing, claim, run, True))
             else:
                 # An event on record as failed would be redelivered, and run beside the thread.
                 if occurrence.once is not Once.UNTIL_SUCCESS:

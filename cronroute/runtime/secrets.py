@@ -1,6 +1,8 @@
 """Hides the passwords and tokens that libraries put into their error messages."""
 
 import re
+from collections.abc import Callable
+from weakref import WeakSet
 
 HIDDEN = "[hidden]"
 
@@ -25,9 +27,14 @@ _PATTERNS = (
     rf"((?<![a-z])key(?:=|{_QUOTE}:\s?))(?:{_VALUE})",
 )
 
+redactors: WeakSet[Callable[[str], str]] = WeakSet()
+"""Each hides secrets that it knows by value, such as a token, for as long as it lives."""
+
 
 def hide_secrets(text: str) -> str:
     """The text, without URL passwords, Authorization values and parameters named like secrets."""
+    for redact in list(redactors):
+        text = redact(text)
     for pattern in _PATTERNS:
         text = re.sub(pattern, rf"\1{HIDDEN}", text, flags=re.IGNORECASE)
     return text

@@ -76,6 +76,7 @@ def _parser() -> ArgumentParser:
     add("expression", metavar="EXPR", nargs="+", help='in quotes, such as "0 9 * * MON-FRI"')
     _add_reading(explain)
     add("-n", "--count", type=_count, default=5, metavar="N", help="how many runs (default: 5)")
+    add("--seed", metavar="NAME", help="the task's name, which picks the value of each H")
     add("--after", metavar="TIME", help="show the runs after this time (default: now)")
     add("--locale", default="en", help="the description's language (default: en)")
     add("--12-hour", dest="use_24_hour", action="store_false", help="describe with AM and PM")

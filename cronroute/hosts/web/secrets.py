@@ -4,16 +4,15 @@ import json
 import logging
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import quote, quote_plus
-from weakref import WeakSet
 
 from cronroute import RecordedError, Run, ValidationError
 from cronroute.core.report import LONGEST_REASON
+from cronroute.runtime.secrets import HIDDEN, redactors
 
-HIDDEN = "[hidden]"
 SHORTEST_TOKEN = 16
 SHORT_SECRET = 8  # a shorter one is hidden only as a whole word, or ordinary text would be too
 
@@ -42,7 +41,7 @@ def check_token(token: object) -> bytes:
 
 
 class Redactor:
-    """Hides these secrets in any text it is given, and in cronroute's logs while it lives."""
+    """Hides these secrets in any text it is given, and while it lives in reasons and logs too."""
 
     def __init__(self, secrets: Iterable[bytes]) -> None:
         forms = {form for secret in secrets for form in _spellings(secret.strip())}
@@ -53,7 +52,7 @@ class Redactor:
                 for form in self._forms
             )
         )
-        _redactors.add(self)
+        redactors.add(self)
         for name in ("cronroute", "cronroute.task"):
             logging.getLogger(name).addFilter(_redact_record)
 
@@ -69,9 +68,6 @@ class Redactor:
         return text
 
 
-_redactors: WeakSet[Redactor] = WeakSet()
-
-
 def _spellings(secret: bytes) -> set[str]:
     """The secret as it is, and in each way that an error message may quote it."""
     text = secret.decode(errors="surrogateescape")
@@ -80,7 +76,7 @@ def _spellings(secret: bytes) -> set[str]:
 
 
 def _redact_record(record: logging.LogRecord) -> bool:
-    for redact in list(_redactors):
+    for redact in list(redactors):
         with suppress(Exception):  # logging reports a malformed message itself
             if (message := redact(record.getMessage())) != record.getMessage():
                 record.msg, record.args = message, ()
@@ -94,7 +90,7 @@ def _redact_record(record: logging.LogRecord) -> bool:
     return True
 
 
-def _redact_run(run: Run, redact: Redactor) -> Run:
+def _redact_run(run: Run, redact: Callable[[str], str]) -> Run:
     if run.reason and (reason := redact(run.reason)) != run.reason:
         return replace(run, reason=reason, error=RecordedError(reason))
     with suppress(Exception):  # a result's repr may run any code

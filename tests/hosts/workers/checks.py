@@ -125,7 +125,7 @@ async def check_descriptions_say_what_is_left_out():
     try:
         describe_cron(HOURLY, locale="pl")
     except MissingDependency as error:
-        assert "cron-descriptor" in str(error) or "babel" in str(error)
+        assert "babel" in str(error)
     else:
         raise AssertionError
 
@@ -365,20 +365,21 @@ async def check_what_a_tick_and_a_batch_use_of_the_free_plan():
         tasks = {f"task{n}": Task(lambda: None, HOURLY) for n in range(due)}
         handler = deploy(CronHandler(tasks, store=store))
         handler.on("queue", task="work")(lambda: None)
-        await (send(1) if messages else tick(HOURLY, "2027-03-01T08:00:00Z"))
+        for hour in ("07", "08"):  # a task's first two runs also list it
+            await (send(1) if messages else tick(HOURLY, f"2027-03-01T{hour}:00:00Z"))
         used = await metered(send(messages) if messages else tick(HOURLY, NINE))
         assert {status for _, status in await statuses(handler)} == {"succeeded"}
         return used.get("kv_writes") or (used["d1_queries"], used["d1_rows_written"])
 
     # The figures in docs/cloudflare.md.
     found = [await uses(workers_kv, *each) for each in ((1, 0), (20, 0), (0, 2))]
-    assert found == [5, 81, 10], found
+    assert found == [7, 83, 14], found
 
     def full(env):  # each new record then deletes the oldest
         return D1Store(env.DB, keep=1)
 
     found = [await uses(full, *each) for each in ((1, 0), (20, 0), (0, 10))]
-    assert found == [(4, 10), (4, 162), (40, 120)], found
+    assert found == [(5, 18), (6, 189), (40, 210)], found
 
 
 async def check_bodies_and_delays_cross_the_boundary():
