@@ -1,10 +1,11 @@
-"""For users' tests: virtual time, sample events, hypothesis strategies and the store contract."""
+"""For users' tests: a `ctx`, virtual time, sample events, strategies and the store contract."""
 
 from typing import TYPE_CHECKING
 
 from cronroute.testing import samples
 from cronroute.testing.contract import StoreContract
 from cronroute.testing.simulation import simulate
+from cronroute.testing.task_context import context
 
 if TYPE_CHECKING:
     from cronroute.testing.strategies import awkward_instants, cron_expressions, schedules
@@ -21,6 +22,7 @@ else:
 __all__ = [
     "StoreContract",
     "awkward_instants",
+    "context",
     "cron_expressions",
     "samples",
     "schedules",
