@@ -94,7 +94,9 @@ async def serve(target, log, version, graphs, switch_off):
     tasks = graph_of(version, graphs)
     for name, (after, _) in tasks.items():
         schedule = None if after else "* * * * * *"
-        handler.add(name, Task(slow if name == "slow" else step, schedule, after=after))
+        handler.add(
+            name, Task(slow if name == "slow" else step, schedule, after=after, keep_result=True)
+        )
     serving = asyncio.create_task(handler.serve(grace=GRACE))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
     note(ready=os.getpid())
