@@ -4,6 +4,8 @@ RESOLUTION ?= highest
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.15
 
 export PATH := $(abspath $(VENV))/bin:$(PATH):$(CURDIR)/.tools/bin
+# Many tests start a Python, and without this each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python
 WORKERS := tests/hosts/workers
