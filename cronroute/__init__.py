@@ -35,6 +35,9 @@ _LAZY = {
     "core.stack": ("CallNext", "Middleware"),
     "core.task": ("Task",),
     "core.triggers": ("Event", "Tick"),
+    "fleet.health": ("Health", "Problem"),
+    "fleet.server_thread": ("ServerThread",),
+    "fleet.stored.api": ("StoredSchedule",),
     "fleet.lock": ("acquire_lock", "with_lock"),
     "handler": ("CronHandler",),
     "middleware.jitter": ("with_jitter",),
@@ -51,7 +54,10 @@ if TYPE_CHECKING:
     from cronroute.core.stack import CallNext, Middleware
     from cronroute.core.task import Task
     from cronroute.core.triggers import Event, Tick
+    from cronroute.fleet.health import Health, Problem
     from cronroute.fleet.lock import acquire_lock, with_lock
+    from cronroute.fleet.server_thread import ServerThread
+    from cronroute.fleet.stored.api import StoredSchedule
     from cronroute.handler import CronHandler
     from cronroute.middleware.jitter import with_jitter
     from cronroute.middleware.reporting import with_error_reporting
@@ -82,6 +88,7 @@ __all__ = [
     "CronrouteError",
     "EmitLoop",
     "Event",
+    "Health",
     "InvalidCron",
     "IsolationError",
     "Lease",
@@ -92,14 +99,17 @@ __all__ = [
     "NoFreePlace",
     "NoMoreRuns",
     "NotHandled",
+    "Problem",
     "RecordedError",
     "Report",
     "Run",
     "RunIncomplete",
     "Schedule",
+    "ServerThread",
     "Status",
     "StoreTooNew",
     "StoreUnavailable",
+    "StoredSchedule",
     "Task",
     "TaskTimeout",
     "Tick",

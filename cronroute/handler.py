@@ -31,6 +31,7 @@ from cronroute.runtime.tasks import cancel_and_wait
 
 if TYPE_CHECKING:
     from cronroute.core.ledger import Ledger, Ticket
+    from cronroute.fleet.server_thread import ServerThread
     from cronroute.fleet.ticks import Replica
     from cronroute.schedule import Expression
     from cronroute.stores.source import StoreSource
@@ -283,6 +284,21 @@ class CronHandler(Controls[Env]):
             finally:
                 server.cancel()  # if the wait was itself cancelled, the grace ends too
 
+    def serve_in_thread(self, env: Env | None = None, *, grace: Duration = 30) -> ServerThread:
+        """`serve()` in a thread of its own, for a sync app such as Django or Flask.
+
+        Call it in each worker process, after any fork.
+
+        Returns:
+            The running server. It stops at `.stop()`, at the end of a `with` block, or at exit.
+
+        Raises:
+            ValidationError: The handler has no store, or its tasks can't all run.
+        """
+        from cronroute.fleet.server_thread import ServerThread
+
+        return ServerThread(self._serving(env, grace))
+
     def _serving(
         self,
         env: Env | None,
@@ -293,7 +309,8 @@ class CronHandler(Controls[Env]):
         from cronroute.fleet.serve import Server
 
         self.validate()
-        server = Server(self._router, self._run, self._store_for("serve()"), env, on_report)
+        store = self._store_for("serve()")
+        server = Server(self._router, self._run, store, env, on_report, self.schedules.local_puts)
         end = math.inf if until is None else in_utc(until, "until").timestamp()
         return server.serve(seconds(grace, "grace"), end)
 

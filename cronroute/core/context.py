@@ -95,6 +95,11 @@ class Context(Generic[Env]):
         self.env: Env = occurrence.env
 
     @cached_property
+    def schedule_id(self) -> str | None:
+        """The id of the stored schedule that this run is for, if any."""
+        return self.occurrence.schedule_id
+
+    @cached_property
     def local_time(self) -> datetime:
         """`scheduled_at` in the task's zone. Use this, and not `scheduled_at`, for "today"."""
         return self.scheduled_at.astimezone(self.node.timezone)

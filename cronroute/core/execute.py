@@ -16,7 +16,7 @@ from cronroute.core.announce import announce, log_run, report_failure
 from cronroute.core.context import Context
 from cronroute.core.invoke import invoke, release_place, take_place
 from cronroute.core.ledger import Ticket
-from cronroute.core.occurrence import Occurrence, Outcome, Settled
+from cronroute.core.occurrence import Occurrence, Once, Outcome, Settled
 from cronroute.core.plan import Group, Job
 from cronroute.core.report import Run, Status, explain
 from cronroute.core.stack import CallNext
@@ -153,7 +153,7 @@ class Execution:
     def _blocked(self, job: Job) -> Outcome | None:
         """Why `run_if` keeps the task from running, now that its dependencies have ended."""
         name, run_if, results = job.node.name, job.node.task.run_if, self._occurrence.results
-        if not job.after and run_if != "failed":
+        if not job.after and (run_if != "failed" or self._occurrence.once is Once.PER_CALL):
             return None
         unsuccessful = [each for each in job.after if each not in results]
         has_failure = not self._failed.isdisjoint(unsuccessful)

@@ -14,6 +14,7 @@ from cronroute.core.signature import name_of
 from cronroute.core.task import DEFAULT_CATCH_UP, Task
 from cronroute.errors import ValidationError
 from cronroute.runtime.clock import HAS_THREADS, clock
+from cronroute.runtime.django import recover_async_connection
 from cronroute.runtime.places import current_place
 from cronroute.runtime.user_code import result_of, start_in_thread, task_threads
 
@@ -22,7 +23,7 @@ THREAD_EXIT_GRACE = 0.05
 
 _SENT_TO_CHILD = (
     *("task", "scheduled_at", "local_time", "trigger", "trace_id", "idempotency_key", "env"),
-    *("attempt", "lease", "last_success", "results", "runs"),
+    *("attempt", "lease", "last_success", "results", "runs", "schedule_id"),
 )
 
 
@@ -43,6 +44,10 @@ async def invoke(ctx: Context[Any]) -> Any:
         ctx.cancelled.set()
         if ctx._stopped_by is not None:
             raise ctx._stopped_by from None
+        raise
+    except Exception as error:
+        if task.is_async and not task.isolate:
+            await recover_async_connection(error)
         raise
 
 

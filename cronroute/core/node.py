@@ -102,6 +102,16 @@ class Node:
         elif not self.schedules and not shared:
             raise _never_together(self.name, [other.name for other in dependencies], "one another")
 
+    def on_schedule(self, schedule: Schedule) -> Node:
+        """A copy that is due by another schedule. It is in no graph."""
+        twin = object.__new__(Node)
+        for name in Node.__slots__:
+            setattr(twin, name, getattr(self, name))
+        twin.schedules, twin.ledger_data = (schedule,), None
+        if not (self.follows and self.task.timezone):
+            twin.timezone = schedule.timezone or self.timezone
+        return twin
+
     @property
     def only_listens(self) -> bool:
         return bool(self.task.listeners) and self.task.schedule is None and not self.follows

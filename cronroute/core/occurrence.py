@@ -73,6 +73,7 @@ class Occurrence:
         "report",
         "results",
         "runs",
+        "schedule_id",
         "scheduled_at",
         "settled",
         "trace_id",
@@ -96,6 +97,7 @@ class Occurrence:
         self.identity = identity
         """What makes two occurrences the same. `ctx.idempotency_key` comes from it."""
         self.trace_id = trace_id or new_id()
+        self.schedule_id: str | None = None
         self.settled: dict[str, Outcome] = {}
         """Tasks that are reported without being run, such as those that a filter refused."""
         self.results: dict[str, Any] = {}
@@ -107,8 +109,15 @@ class Occurrence:
         """By task, the work that it started and the call waits for."""
 
     @classmethod
-    def of_instant(cls, tick: Tick, instant: int, env: Any) -> Occurrence:
-        return cls(tick, instant, env, Once.PER_INSTANT, (instant,))
+    def of_instant(
+        cls, trigger: Tick | Event, instant: int, env: Any, schedule_id: str | None = None
+    ) -> Occurrence:
+        """For an instant's own tick, or for the event that reruns it."""
+        once = Once.PER_INSTANT if isinstance(trigger, Tick) else Once.PER_CALL
+        identity = (instant,) if schedule_id is None else (instant, schedule_id)
+        occurrence = cls(trigger, instant, env, once, identity)
+        occurrence.schedule_id = schedule_id
+        return occurrence
 
     @classmethod
     def of_route(cls, tick: Tick, route: Route, env: Any) -> Occurrence:
@@ -133,6 +142,7 @@ class Occurrence:
         run = Run(
             task, self.scheduled_at, status, reason, None, error, 0, None, None, self.trace_id
         )
+        run.schedule_id = self.schedule_id
         if isinstance(trigger := self.trigger, Event):
             run.source, run.event = trigger.source, trigger.name
             run.event_id = None if trigger.source == RERUN else trigger.id

@@ -47,6 +47,7 @@ class Run:
         event: "tick", "fire", or an event's name.
         event_id: An event's id.
         cursor: In history, pass it as `before=` for the next page.
+        schedule_id: The stored schedule that it ran for, if any.
     """
 
     task: str
@@ -63,6 +64,7 @@ class Run:
     event: str = "tick"
     event_id: str | None = None
     cursor: str | None = field(default=None, repr=False)
+    schedule_id: str | None = None
 
     def without_error(self) -> Run:
         """A copy whose error is only its text, as in history, so that it can be pickled."""
@@ -178,7 +180,8 @@ def heading(run: Run) -> str:
         cause = one_line(f"{run.source} {run.event}")
     elif run.source != "cron":
         cause = f"{run.event} of {cause}"
-    return f"{run.task!r} ({cause})"
+    stored = "" if run.schedule_id is None else f" for {run.schedule_id!r}"
+    return f"{run.task!r}{stored} ({cause})"
 
 
 def outcome(run: Run) -> str:

@@ -13,8 +13,8 @@ from cronroute.core.report import Status
 from cronroute.core.router import Router
 from cronroute.fleet.decision import INTERRUPTED
 from cronroute.fleet.declarations import declared
-from cronroute.fleet.format import Tally, instant_name, name_in_folder, read_lease, session_key
-from cronroute.fleet.leases import AS_BACKLOG
+from cronroute.fleet.format import Tally, instant_name, name_in_folder, read_state
+from cronroute.fleet.leases import is_held_by_backlog
 from cronroute.fleet.news import warn_of_data_loss
 from cronroute.fleet.progress import Progress, Watch, with_listing
 from cronroute.fleet.records import settle
@@ -226,26 +226,21 @@ async def next_in_backlog(
     """The oldest of these instants that is yet to run, and whether a backlog's run is going."""
     rows = declared(node).rows
     wanted = (Status.MISSED, *(INTERRUPTED if node.task.idempotent else ()))
-    found: list[tuple[int | None, bool]] = []
 
-    def looking(change: Change) -> Steps[None]:
-        _, owner, label = read_lease((yield [rows.lease])[0])
-        is_going = label.endswith(AS_BACKLOG) and bool((yield [session_key(owner)])[0])
-        found.append((None, is_going))
-        low, high = rows.runs + instant_name(first), rows.runs + instant_name(last + 1)
-        while (
-            not is_going
-            and first <= last
-            and (page := (yield Scan(low, high, BACKLOG_PAGE, False)))
-        ):
+    def looking(change: Change) -> Steps[tuple[int | None, bool]]:
+        lease, state = yield [rows.lease, rows.state]
+        if (yield from is_held_by_backlog(lease)):
+            return None, True
+        start = max(first, read_state(state).resumed or first)
+        low, high = rows.runs + instant_name(start), rows.runs + instant_name(last + 1)
+        while start <= last and (page := (yield Scan(low, high, BACKLOG_PAGE, False))):
             for key, record in (yield from settle(Change({}, {}, {}), page)).items():
                 if record.standing in wanted:
-                    found.append((int(name_in_folder(key)), False))
-                    return
+                    return int(name_in_folder(key)), False
             low = page[-1][0] + "!"
+        return None, False
 
-    await Transactions(store).run([looking])
-    return found[-1]
+    return await Transactions(store).result_of(looking)
 
 
 async def give_up_on(session: Session, nodes: Sequence[Node], now: int) -> None:

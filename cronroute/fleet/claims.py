@@ -8,7 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from cronroute.core.node import Node
 from cronroute.core.occurrence import Occurrence, Outcome, Settled
@@ -19,7 +19,7 @@ from cronroute.fleet.batches import Batch
 from cronroute.fleet.declarations import declared
 from cronroute.fleet.format import Pause, Record, RecordWriter, result_members
 from cronroute.fleet.leases import Holder, lease_lost
-from cronroute.fleet.progress import Watch
+from cronroute.fleet.progress import Watch, note_failure
 from cronroute.fleet.session import Session
 from cronroute.fleet.transactions import Steps
 from cronroute.runtime.clock import clock
@@ -38,6 +38,7 @@ class Request:
         placed: Collection[str],
         watches: dict[str, Watch],
         is_late: bool,
+        detail: Any,
     ) -> None:
         self.occurrence = occurrence
         self.caller = caller
@@ -45,6 +46,7 @@ class Request:
         self.watches = watches
         self.is_late = is_late
         """Whether it catches up. Then it is no news that another replica got there first."""
+        self.detail = detail
         self.clock = clock()
         self.writer: RecordWriter
         self.record_name: str
@@ -227,6 +229,8 @@ class GroupClaim(ABC):
         run = claim.final_run or run
         if record is not None and self.session.owns(record.split(" ", 2)[1]):
             self.write_ending(change, claim, run, record, rows)
+            if claim.rows.schedule and run.status not in (Status.SUCCEEDED, Status.SKIPPED):
+                note_failure(change, claim.rows)
         if leases:
             claim.release(change, zip(leases, rows[-len(leases) :], strict=False))
 

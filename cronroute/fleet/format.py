@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from cronroute.runtime.text import to_json
-from cronroute.stores.protocol import SESSION_PREFIX, Scan
+from cronroute.stores.protocol import SESSION_PREFIX, Scan, Store
 
 FORMAT_KEY = "format/version"
 FORMAT = "1"
@@ -21,6 +21,10 @@ IDLE_TASKS = "idle-tasks/"
 IN_FLIGHT = "in-flight/"
 RECHECK = "recheck/"
 FAILED_TICKS = "failed-ticks/"
+TASKS_WITH_SCHEDULES = "scheduled-tasks/"
+
+SCHEDULE_KEEP = 20
+LOOK, REMOVE = "1", "remove"  # what to do when a schedule's entry is due
 
 NOBODY = "-"
 NEVER = -(10**12)
@@ -71,17 +75,73 @@ def lease_key(escaped: str) -> str:
 
 
 def waiter_key(lease: str) -> str:
-    return lease.removesuffix("lease") + "waiter"
+    return lease.partition("/")[0] + "/waiter"
+
+
+class ScheduleRows:
+    """One stored schedule's keys."""
+
+    __slots__ = ("_id", "_task", "definition", "escaped", "id", "task")
+
+    def __init__(self, task: str, id: str) -> None:
+        self.task, self.id = task, id
+        self._task, self._id = escape(task), escape(id)
+        self.escaped = f"{self._task}#{self._id}"
+        self.definition = f"schedules:{self._task}/{self._id}"
+
+    def due(self, at: float) -> str:
+        """Its entry in the task's index: look at this schedule at that time."""
+        return f"due:{self._task}/{instant_name(at)}!{self._id}"
+
+    def leapt(self, at: float) -> str:
+        """Says that it skipped ahead at that time, which a wrong clock may have caused."""
+        return f"leapt:{self._task}/{instant_name(at)}!{self._id}"
+
+    @property
+    def failing(self) -> str:
+        return f"failing:{self._task}/{self._id}"
+
+
+def schedule_folder(kind: str, task: str) -> str:
+    """`kind` is "schedules", "due", "leapt" or "failing"."""
+    return f"{kind}:{escape(task)}/"
+
+
+def read_entry_key(key: str) -> tuple[int, str]:
+    """The time and the schedule's id, from a key in a "due" or "leapt" folder."""
+    at, _, id = name_in_folder(key).partition("!")
+    return int(at), unescape(id)
+
+
+class Definition(NamedTuple):
+    """A stored schedule, as it was put."""
+
+    schedule: str  # with its zone, and with any H picked
+    since: int  # only instants after this one count
+    payload_json: str
+
+    @classmethod
+    def read(cls, row: str) -> Definition:
+        since, schedule, payload = row.split(" ", 2)
+        return cls(unescape(schedule), int(since), payload)
+
+    def __str__(self) -> str:
+        return f"{self.since} {quote(self.schedule, safe='*/,:=')} {self.payload_json}"
 
 
 class TaskRows:
-    """One task's keys. Those that end in a slash are folders."""
+    """The keys of one task, or of one task for one stored schedule. A folder's ends in a slash."""
 
-    __slots__ = ("escaped", "head", "lease", "name", "runs", "state")
+    __slots__ = ("escaped", "head", "lease", "name", "runs", "schedule", "state")
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, schedule: ScheduleRows | None = None) -> None:
         self.name = name
-        self.escaped = text = escape(name)
+        self.schedule = schedule
+        if schedule is None:
+            text = escape(name)
+        else:
+            text = schedule.escaped + ("" if name == schedule.task else f"#{escape(name)}")
+        self.escaped = text
         self.head = f"key:{text}/head"
         self.state = f"key:{text}/state"
         self.lease = lease_key(text)
@@ -89,7 +149,23 @@ class TaskRows:
 
     @classmethod
     def of_record(cls, key: str) -> TaskRows:
-        return cls(unescape(key.partition("/")[0].partition(":")[2]))
+        names = [unescape(each) for each in key.partition("/")[0].partition(":")[2].split("#")]
+        if len(names) == 1:
+            return cls(names[0])
+        return cls(names[2] if names[2:] else names[0], ScheduleRows(names[0], names[1]))
+
+    def keep(self, store: Store) -> int:
+        """How many records it keeps in each folder."""
+        return store.keep if self.schedule is None else min(store.keep, SCHEDULE_KEEP)
+
+    @property
+    def folder(self) -> str:
+        """That of its head, state, lease and counts."""
+        return f"key:{self.escaped}/"
+
+    @property
+    def backfill_lease(self) -> str:
+        return f"key:{self.escaped}/backfill"
 
     @property
     def events(self) -> str:
@@ -175,7 +251,7 @@ class Bookmark(NamedTuple):
 
 
 class Pause(NamedTuple):
-    at: float
+    since: float
     reason: str | None
 
 
@@ -192,7 +268,10 @@ class State(NamedTuple):
     paused_upstream: tuple[str, ...] = ()
     trim_from: str = ""  # events before this one were still running when last looked at
     reruns: int = 0
-    rerun_floor: int | None = None  # the latest instant of a rerun whose record was dropped
+    resumed: int | None = None
+    noticed: tuple[str, int] | None = None  # when health() first saw a schedule that nobody serves
+    due: int | None = None  # a stored schedule's entry in the index
+    followers: tuple[str, ...] = ()  # the tasks that have run after that schedule
 
 
 @lru_cache(256)
@@ -204,6 +283,8 @@ def read_state(row: str | None) -> State:
         bookmarks=tuple(Bookmark(*each) for each in state.bookmarks),
         paused=state.paused and Pause(*state.paused),
         paused_upstream=tuple(state.paused_upstream),
+        noticed=state.noticed and (state.noticed[0], state.noticed[1]),
+        followers=tuple(state.followers),
     )
 
 
@@ -245,6 +326,11 @@ class Record(NamedTuple):
         if '"rerun":' in self.details_json:
             return str(self.details.get("rerun", self.status))
         return self.status
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether it only keeps a late tick from running an instant that has been rerun."""
+        return self.status == "skipped" and "placeholder" in self.details
 
     def amended(self, **members: Any) -> Record:
         """With these members set, or removed if they are None."""

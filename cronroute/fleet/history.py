@@ -74,8 +74,11 @@ class Query:
         self._status, self._source = status, source
 
     def wants(self, entry: Entry) -> bool:
-        return self._status in (None, entry.record.status) and (
-            self._source is None or self._source == entry.record.details.get("source", "cron")
+        record = entry.record
+        return (
+            self._status in (None, record.status)
+            and (self._source is None or self._source == record.details.get("source", "cron"))
+            and not record.is_placeholder
         )
 
 
@@ -86,14 +89,14 @@ def _name_at(moment: datetime) -> str:
 
 async def history_of(store: Store, tasks: Iterable[TaskRows], query: Query) -> list[Run]:
     """The newest runs of these tasks that the query wants."""
-    reader = _Reader(await _checked(store), query)
+    reader = _Reader(await Transactions.checked(store), query)
     reader.add(tasks)
     return await reader.read(with_idle_tasks=False)
 
 
 async def history_of_all(store: Store, known: Iterable[str], query: Query) -> list[Run]:
     """The same for every task in the store: those of other replicas and earlier deploys too."""
-    view = await _checked(store)
+    view = await Transactions.checked(store)
     (listed,) = await view.scan([whole_folder(ACTIVE_TASKS, MOST_TASKS)])
     names = set(known)
     strangers = {unescape(name_in_folder(key)) for key, _ in listed} - names
@@ -110,17 +113,14 @@ async def latest_of_each(store: Store, tasks: list[TaskRows], limit: int) -> lis
     """Each task's newest runs."""
     folders = [(folder, rows) for rows in tasks for folder in rows.record_folders]
     scans = [whole_folder(folder, limit, descending=True) for folder, _ in folders]
-    pages = await read_entries(await _checked(store), [rows for _, rows in folders], scans)
+    pages = await read_entries(
+        await Transactions.checked(store), [rows for _, rows in folders], scans
+    )
+    pages = [[entry for entry in page if not entry.record.is_placeholder] for page in pages]
     return [
         [entry.run() for entry in sorted(a + b + c, key=_position, reverse=True)[:limit]]
         for a, b, c in zip(pages[::3], pages[1::3], pages[2::3], strict=True)
     ]
-
-
-async def _checked(store: Store) -> Transactions:
-    view = Transactions(store)
-    await view.read([])  # the first read checks the format
-    return view
 
 
 def _position(entry: Entry) -> Position:

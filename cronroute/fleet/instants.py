@@ -115,7 +115,10 @@ class InstantClaim(GroupClaim):
         self._progress = progresses = []
         for place, claim in enumerate(claims):
             head, state = rows[4 * place], rows[4 * place + 1]
-            progress = Progress(claim.rows, head, state, session.store.keep, instant, now)
+            progress = Progress(
+                claim.rows, head, state, claim.rows.keep(session.store), instant, now
+            )
+            self.adjust(claim, progress)
             if progress.needs_loading:
                 yield from progress.load(change)
             progresses.append(progress)
@@ -150,6 +153,9 @@ class InstantClaim(GroupClaim):
         elif decision is not Decision.STAND_BY:
             self._is_repeat |= decision is Decision.REPEAT
             yield from self._take(change, claims, starting, records, rows[3::4])
+
+    def adjust(self, claim: Claim, progress: Progress) -> None:
+        """For a subclass that knows more of a task than its own rows say."""
 
     def _standing(self, record: Record | None, progress: Progress, instant: int) -> Standing:
         if record is None:
@@ -202,8 +208,8 @@ class InstantClaim(GroupClaim):
                     session.leave_news(change, claim.key, [News(claim.key, str(record))])
             if record is None or previous_owner or not session.is_open:
                 session.hold(claim.key)
-            if progress.state.paused:
-                claim.outcome = paused(progress.state.paused)
+            if progress.pause:
+                claim.outcome = paused(progress.pause)
             elif self._is_repeat and progress.claimed > request.occurrence.at:
                 claim.outcome = OVERTAKEN
             else:
@@ -221,7 +227,7 @@ class InstantClaim(GroupClaim):
             self._is_started |= claim.starts
             is_new = record is None or (record.status == Status.MISSED and bool(previous_owner))
             yield from self._account(change, claim, progress, record is None, is_new)
-            if self._is_repeat:
+            if self._is_repeat and not rows.schedule:
                 change.put[rows.recheck] = None
         writer = request.writer
         for claim in claims:
@@ -335,7 +341,7 @@ class InstantClaim(GroupClaim):
             return None
         rows, instant = claim.rows, int(self.request.occurrence.at)
         head, state = yield [rows.head, rows.state]
-        keep, now = self.session.store.keep, self.request.clock.time()
+        keep, now = rows.keep(self.session.store), self.request.clock.time()
         progress = Progress(rows, head, state, keep, instant, now)
         if progress.needs_loading:
             yield from progress.load(Change({}, {}, {}))
@@ -372,7 +378,7 @@ class InstantClaim(GroupClaim):
         elif claim.node.task.idempotent and (
             self.is_handed_back or status_on_record(run) in INTERRUPTED
         ):
-            ask_for_recheck(change, claim.rows)
+            ask_for_recheck(change, claim.rows, self.request.occurrence.at)
 
 
 @lru_cache(64)

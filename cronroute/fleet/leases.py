@@ -79,7 +79,8 @@ class Holder:
             token, owner, label = read_lease(row)
             if label == self.label and self.session.owns(owner):
                 change.put[key] = write_lease(token)
-                if key != lease_key(label):  # tasks are few, but other keys may not be
+                # Tasks are few, but other keys, and stored schedules, may not be.
+                if key != lease_key(label) or "#" in label:
                     change.ttl[key] = FREE_ROW_TTL
 
     def releasing(self, change: Change) -> Steps[None]:
@@ -125,6 +126,11 @@ class Holder:
 def any_held(keys: list[str]) -> Steps[bool]:
     owners = [read_lease(row)[1] for row in (yield keys)]
     return any((yield [session_key(owner) for owner in owners if owner]))
+
+
+def is_held_by_backlog(row: str | None) -> Steps[bool]:
+    _, owner, label = read_lease(row)
+    return label.endswith(AS_BACKLOG) and bool((yield [session_key(owner)])[0])
 
 
 def lease_lost(name: str) -> LockLost:

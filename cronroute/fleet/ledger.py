@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
@@ -13,7 +13,7 @@ from cronroute.core.context import Context
 from cronroute.core.node import Node
 from cronroute.core.occurrence import Occurrence, Once, Outcome, Settled
 from cronroute.core.plan import Group, Job
-from cronroute.core.report import Run, Status
+from cronroute.core.report import Report, Run, Status
 from cronroute.errors import StoreUnavailable
 from cronroute.fleet.batches import Batch
 from cronroute.fleet.claims import Claim, GroupClaim, Request
@@ -52,11 +52,20 @@ class Ledger:
     recheck: Callable[[str], None] = lambda task: None
     on_claimed: Callable[[Claims], object] = lambda claims: None
     sessions: WeakSet[Session] | None = None
+    """If given, it collects each session."""
+    shared_session: Session | None = None
+    """One that many occurrences use together, in the handler's store."""
+    detail: Any = None
+    """Whatever else `kind` needs to know."""
 
     def claim(
         self, occurrence: Occurrence, groups: Sequence[Group], placed: Collection[str]
     ) -> Claims:
         return Claims(self, occurrence, groups, placed)
+
+
+RunOccurrence = Callable[[Occurrence, Sequence[Group], Ledger | None], Awaitable[Report]]
+"""The handler's way to run groups under a ledger."""
 
 
 class Claims:
@@ -76,7 +85,10 @@ class Claims:
         self.open_tickets = 0
         self._plan = groups
         self._kind = ledger.kind or KINDS[occurrence.once]
-        self._request = Request(occurrence, new_id(), placed, ledger.watches, ledger.is_late)
+        caller = ledger.shared_session.caller if ledger.shared_session else new_id()
+        self._request = Request(
+            occurrence, caller, placed, ledger.watches, ledger.is_late, ledger.detail
+        )
         self._kind.prepare(self._request)
         self._stores: dict[int, Store] = {}
         self._main: Store | None = None
@@ -182,8 +194,13 @@ class Claims:
             locked = [job.node for job in jobs if job.node.stack.locks]
             ttl = shortest_ttl(locked) if locked else DEFAULT_TTL
         if (session := self._sessions.get((id(store), ttl))) is None:
-            session = self._sessions[id(store), ttl] = Session(store, self._request.caller, ttl)
-            session.on_lost = self._stop_tasks_of
+            session = self.ledger.shared_session
+            if session and session.store is store and session.ttl == ttl:
+                session.enter()
+            else:
+                session = Session(store, self._request.caller, ttl)
+            self._sessions[id(store), ttl] = session
+            session.on_lost.add(self._stop_tasks_of)
             if self.ledger.sessions is not None:
                 self.ledger.sessions.add(session)
         group = self._kind(self._request, session, jobs, store is self._main)
@@ -267,6 +284,7 @@ class Claims:
         self.groups = []
         self._announce_news()
         for session in self._sessions.values():
+            session.on_lost.discard(self._stop_tasks_of)
             session.leave()
 
     def _announce_news(self) -> None:

@@ -122,7 +122,16 @@ async def acquire_lock(
         'migration'
     """
     lock = Lock.checked(store, "" if key is None else key, ttl, wait)
-    session = Session(resolve_store(store, None), new_id(), lock.ttl)
+    async with holding(resolve_store(store, None), key, None, lock.ttl, lock.start_delay) as lease:
+        yield lease
+
+
+@asynccontextmanager
+async def holding(
+    store: Store, name: str, row: str | None, ttl: float, wait: float
+) -> AsyncIterator[Lease]:
+    """`acquire_lock`, with the arguments checked. `row` replaces the key's usual lease row."""
+    session = Session(store, new_id(), ttl)
     holder = Holder(session, "acquire_lock")
     loop = asyncio.get_running_loop()
     interrupt = asyncio.timeout(None)
@@ -132,9 +141,9 @@ async def acquire_lock(
         if is_inside:
             interrupt.reschedule(0)
 
-    session.on_lost = lambda _: call_on(loop, interrupt_block)
+    session.on_lost.add(lambda _: call_on(loop, interrupt_block))
     try:
-        lease = await holder.acquire(key, lock.start_delay)
+        lease = await holder.acquire(name, wait, row)
         is_inside = True
         async with interrupt:
             yield lease
@@ -148,4 +157,4 @@ async def acquire_lock(
         session.leave()
         await session.wait_until_written()
     if not was_kept:
-        raise lease_lost(key)
+        raise lease_lost(name)

@@ -45,15 +45,16 @@ async def _announce(news: News, nodes: Mapping[str, Node], env: Any) -> None:
 
 
 def _occurrence_of(run: Run, env: Any) -> Occurrence:
-    at, trace_id = run.scheduled_at.timestamp(), run.trace_id or None
+    at = run.scheduled_at.timestamp()
     if run.source == Tick.source:
-        return Occurrence(
-            Tick(at=run.scheduled_at), at, env, Once.PER_INSTANT, (int(at),), trace_id
-        )
-    event = Event(run.source, run.event, id=run.event_id)
-    if run.source == RERUN:
-        return Occurrence(event, at, env, Once.PER_CALL, (int(at),), trace_id)
-    return Occurrence.of_event(event, at, env, Once.UNTIL_SUCCESS, trace_id)
+        occurrence = Occurrence.of_instant(Tick(at=run.scheduled_at), int(at), env, run.schedule_id)
+    elif run.source == RERUN:
+        occurrence = Occurrence.of_instant(Event(RERUN, run.event), int(at), env, run.schedule_id)
+    else:
+        event = Event(run.source, run.event, id=run.event_id)
+        occurrence = Occurrence.of_event(event, at, env, Once.UNTIL_SUCCESS)
+    occurrence.trace_id = run.trace_id or occurrence.trace_id
+    return occurrence
 
 
 def warn_of_data_loss(store: Store) -> None:

@@ -11,6 +11,7 @@ from cronroute.core.triggers import CLOCK_SKEW
 from cronroute.fleet.declarations import Timing
 from cronroute.fleet.format import (
     ACTIVE,
+    LOOK,
     NEVER,
     NOBODY,
     Bookmark,
@@ -60,7 +61,9 @@ class Progress:
         "floor",
         "found_data_loss",
         "head",
+        "is_muted",
         "kept",
+        "pause",
         "rows",
         "schedule",
         "seen",
@@ -75,6 +78,9 @@ class Progress:
         self.seen, self.claimed, self.floor, self.kept, self.schedule = self.head
         self.state = self._stored_state = read_state(state)
         self.found_data_loss = False
+        self.pause = self.state.paused
+        self.is_muted = bool(self.state.paused_upstream)
+        """Whether a task that it follows is paused. Then its instants aren't missed either."""
         self._keep, self._at, self._now = keep, at, now
         self._bookmark: Bookmark | None = None
 
@@ -96,9 +102,17 @@ class Progress:
         if self.seen > self._now and (bookmark := self._bookmark_for(self._at)):
             others = tuple(each for each in self.state.bookmarks if each != bookmark)
             self.state = self.state._replace(bookmarks=others)
-            if bookmark.records_ahead is None:
+            is_first_return = bookmark.records_ahead is None
+            if is_first_return:
                 bookmark = yield from self._return_to(change, bookmark)
             self._bookmark, self.seen, self.claimed = bookmark, bookmark.seen, bookmark.claimed
+            if is_first_return:
+                self.save(change)
+
+    @property
+    def is_at_bookmark(self) -> bool:
+        """Whether some of its records are in the future, after a wrong clock."""
+        return self._bookmark is not None
 
     def _bookmark_for(self, at: int) -> Bookmark | None:
         state, is_far_ahead = self.state, self.seen > self._now + CLOCK_SKEW
@@ -189,7 +203,7 @@ class Progress:
             most = max(1, min(MISSED_RECORDS, self._keep // 2), min(most, self._keep - 1))
             latest, total = timing.gap(self.seen + 1, missed_until, most)
             has_leapt |= total > 0
-            if total and not (self.state.paused or self.state.paused_upstream):
+            if total and not (self.pause or self.is_muted):
                 newest = yield from self._record_missed(change, latest, total)
         self.seen = max(self.seen, at)
         if has_leapt:
@@ -243,11 +257,13 @@ class Progress:
             self.state = self.state._replace(missed=tally)
             return
         self.state = self.state._replace(missed=None)
-        change.put[self.rows.recheck] = None
+        if not self.rows.schedule:
+            change.put[self.rows.recheck] = None
         if tally.total:
             instant = tally.first if caught_up and tally.last == at else tally.last
             key = self.rows.runs + instant_name(instant)
             session.leave_news(change, key, [News(key, str(MISSED), tally.total)])
+            note_failure(change, self.rows)
 
     @property
     def needs_trimming(self) -> bool:
@@ -284,14 +300,14 @@ class Progress:
             self.state = self.state._replace(bookmarks=bookmarks)
 
     def save(self, change: Change) -> None:
-        seen, claimed = self.seen, self.claimed
+        seen, claimed, state = self.seen, self.claimed, self.state
         if self._bookmark:
             moved = self._bookmark._replace(seen=seen, claimed=claimed)
-            self.state = self.state._replace(bookmarks=(*self.state.bookmarks, moved))
+            state = state._replace(bookmarks=(*state.bookmarks, moved))
             seen, claimed = self.head.seen, self.head.claimed
         change.put[self.rows.head] = write_head(seen, claimed, self.floor, self.kept, self.schedule)
-        if self.state is not self._stored_state:
-            change.put[self.rows.state] = write_state(self.state)
+        if state is not self._stored_state:
+            change.put[self.rows.state] = write_state(state)
 
     @property
     def has_news_to_save(self) -> bool:
@@ -328,7 +344,7 @@ def with_success(state: State, instant: int) -> State:
 
 def with_listing(change: Change, rows: TaskRows, state: State, newest: str) -> State:
     """Note a new record, so that history() finds the task. One that ran once counts as idle."""
-    if state.listing == ACTIVE:
+    if state.listing == ACTIVE or rows.schedule:
         return state
     if state.listing is not None:
         change.put[rows.listing(state.listing)] = None
@@ -342,11 +358,20 @@ def hand_back(change: Change, key: str, rows: TaskRows, state: str | None) -> No
     instant = int(name_in_folder(key))
     change.put[key] = str(MISSED)
     change.put[rows.state] = write_state(with_missed(read_state(state), instant, instant, 1))
-    ask_for_recheck(change, rows)
+    ask_for_recheck(change, rows, instant)
 
 
-def ask_for_recheck(change: Change, rows: TaskRows) -> str:
-    """Have each replica look at the task once. Returns the value that tells notices apart."""
+def ask_for_recheck(change: Change, rows: TaskRows, instant: float) -> str | None:
+    """Have the replicas look at the task again. Returns the value that tells notices apart."""
+    if rows.schedule:
+        change.put[rows.schedule.due(instant)] = LOOK
+        return None
     change.put[rows.recheck] = notice = new_id()[:8]
     change.ttl[rows.recheck] = RECHECK_TTL
     return notice
+
+
+def note_failure(change: Change, rows: TaskRows) -> None:
+    """There may be a million stored schedules, so health() looks only at those noted here."""
+    if rows.schedule:
+        change.put[rows.schedule.failing] = new_id()[:8]

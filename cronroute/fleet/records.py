@@ -94,4 +94,5 @@ def run_of(key: str, record: Record, rows: TaskRows | None = None) -> Run:
         event=details.get("event", "tick"),
         event_id=details.get("id"),
         cursor=f"{name}_{rows.escaped}",
+        schedule_id=rows.schedule.id if rows.schedule else None,
     )

@@ -3,11 +3,11 @@
 import asyncio
 import math
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from heapq import heappop, heappush
 from typing import Any
 from weakref import WeakSet
 
-from cronroute.core.ledger import Ledger
 from cronroute.core.node import Bucket
 from cronroute.core.occurrence import Occurrence
 from cronroute.core.plan import Group
@@ -16,19 +16,19 @@ from cronroute.core.router import Router
 from cronroute.core.triggers import Tick
 from cronroute.fleet.catch_up import ON_TIME, Overdue
 from cronroute.fleet.declarations import shortest_ttl
-from cronroute.fleet.ledger import Claims
+from cronroute.fleet.ledger import Claims, Ledger, RunOccurrence
 from cronroute.fleet.session import DEFAULT_TTL, Session
+from cronroute.fleet.stored import LocalPuts
+from cronroute.fleet.sweep import Findings
 from cronroute.fleet.ticks import Replica, announcements
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import log
-from cronroute.runtime.tasks import call_on, cancel_and_wait
+from cronroute.runtime.tasks import call_on, cancel_and_wait, wait_for_event
 from cronroute.stores.source import StoreSource
 
 RECHECK_INTERVAL = 1  # seconds between looks at the tasks that are behind
 BUSY_SWEEP_INTERVAL = 2  # seconds between sweeps while runs are in flight
 TTL_AFTER_STOP = 2  # for the leases of threads that outlive serve(): the process is likely to end
-
-Run = Callable[[Occurrence, Sequence[Group], Ledger | None], Coroutine[Any, Any, Report]]
 
 
 class Agenda:
@@ -76,10 +76,11 @@ class Server:
     def __init__(
         self,
         router: Router,
-        run: Run,
+        run: RunOccurrence,
         store: StoreSource,
         env: Any,
         on_report: Callable[[Report], object] | None,
+        local_puts: LocalPuts,
     ) -> None:
         self._router = router
         self._run = run
@@ -93,6 +94,9 @@ class Server:
         self._claims: WeakSet[Claims] = WeakSet()
         self._sessions: WeakSet[Session] = WeakSet()
         self._expects_runs_in_flight = False
+        self._local_puts = local_puts
+        self._stored: asyncio.Task[None] | None = None
+        self._stored_alarm = asyncio.Event()
 
     async def serve(self, grace: float, until: float) -> None:
         """Serve the instants before `until`, then give the running tasks `grace` seconds."""
@@ -102,6 +106,10 @@ class Server:
         replica.ledger.store, replica.ledger.sessions = self._store, self._sessions
         replica.ledger.on_claimed = self._note_claims
         replica.catch_up.on_change = lambda: call_on(loop, self._alarm.set)
+        self._until = until
+        self._local_puts.listeners.append(on_put := partial(call_on, loop, self._serve_stored))
+        if self._local_puts.has_happened:
+            self._serve_stored()
         chores = loop.create_task(self._do_chores())
         try:
             await self._keep_time(until)
@@ -111,6 +119,8 @@ class Server:
                 claims.withdraw()
             raise
         finally:
+            self._local_puts.listeners.remove(on_put)
+            self._until = -math.inf
             replica.catch_up.close()
             await self._drain(chores, grace)
 
@@ -135,12 +145,30 @@ class Server:
                 self._has_chores.set()
             await self._sleep(min(self._agenda.next_instant, until))
 
+    def _serve_stored(self) -> None:
+        """Start to run stored schedules, or look at them now. Until then they cost nothing."""
+        self._stored_alarm.set()
+        if self._stored is None and self._until > -math.inf:
+            from cronroute.fleet.stored.runner import StoredRunner
+
+            ledger = self._replica.ledger
+            runner = StoredRunner(self._router, self._run_and_report, ledger, self._env)
+            serving = runner.serve(self._stored_alarm, self._spawn, self._until)
+            self._stored = asyncio.create_task(serving)
+
+    def _may_have_stored(self, findings: Findings | None) -> bool:
+        """A task that nothing else runs is likely to get stored schedules at any moment."""
+        if findings and findings.tasks_with_schedules:
+            return True
+        nodes = list(self._router.graph.nodes.values())
+        return any(not (node.schedules or node.after or node.sources) for node in nodes)
+
     def _now(self) -> float:
         return clock().time() + clock().lead
 
     async def _sleep(self, until: float) -> None:
         await asyncio.sleep(0)  # what has just been started goes first
-        await _wait_for(self._alarm, clock().timer_for(until - self._now()))
+        await wait_for_event(self._alarm, clock().timer_for(until - self._now()))
 
     def _start_due(self, now: float) -> None:
         due = self._agenda.pop_due(math.floor(now))
@@ -170,6 +198,8 @@ class Server:
                     swept_at = clock().monotonic()
                     findings = await replica.sweep(self._env, pending)
                     self._expects_runs_in_flight = findings is None or findings.has_runs_in_flight
+                    if self._stored is None and self._may_have_stored(findings):
+                        self._serve_stored()
                 overdue = await replica.find_overdue(self._env, math.floor(clock().time()), pending)
                 if overdue.groups or overdue.backlogged:
                     self._spawn(self._run_instants({}, overdue))
@@ -181,7 +211,7 @@ class Server:
             await asyncio.sleep(min(RECHECK_INTERVAL, self._sweep_interval()))
             if not replica.catch_up.to_recheck:
                 left = swept_at + self._sweep_interval() - clock().monotonic()
-                await _wait_for(self._has_chores, None if is_alone else left)
+                await wait_for_event(self._has_chores, None if is_alone else left)
 
     def _sweep_interval(self) -> float:
         """A lease ends within its ttl, so a lost run is announced within one and a half."""
@@ -218,7 +248,7 @@ class Server:
 
     async def _drain(self, chores: "asyncio.Task[None]", grace: float) -> None:
         try:
-            await cancel_and_wait([chores])
+            await cancel_and_wait([chores, *filter(None, [self._stored])])
             if self._running:
                 await asyncio.wait(self._running, timeout=grace)
         finally:
@@ -229,15 +259,6 @@ class Server:
             give_up = clock().monotonic() + TTL_AFTER_STOP
             while any(each.is_shortening for each in sessions) and clock().monotonic() < give_up:
                 await asyncio.sleep(0.005)
-
-
-async def _wait_for(event: asyncio.Event, seconds: float | None) -> None:
-    timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, event.set)
-    try:
-        await event.wait()
-    finally:
-        if timer:
-            timer.cancel()
 
 
 async def _finish_announcing(pending: list[Any]) -> None:

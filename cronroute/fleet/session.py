@@ -28,7 +28,7 @@ from cronroute.stores.protocol import CALL_LIMIT, Change, Store
 DEFAULT_TTL = 30.0
 KEEP_TRYING = 3600  # seconds for which an outcome that couldn't be written is tried again
 
-_row_numbers = count()
+_numbers = count()
 
 
 class Session:
@@ -37,14 +37,14 @@ class Session:
     def __init__(self, store: Store, caller: str, ttl: float) -> None:
         self.store = store
         self.caller = caller
-        self.id = f"{caller}-{round(ttl * 1000)}"
+        self.id = f"{caller}-{next(_numbers)}"
         self.key = session_key(self.id)
         self.is_open = False
         self.renewed_at = self.alive_until = -math.inf  # on the monotonic clock
-        self.on_lost: Callable[[Session], object] | None = None  # called from any thread
+        self.on_lost: set[Callable[[Session], object]] = set()  # called from any thread
         self.unannounced: set[str] = set()  # the keys of its rows of news
         self.is_shortening = False
-        self._ttl = ttl
+        self.ttl = ttl
         self._pid = os.getpid()
         self._clock = clock()
         self._context = copy_context()
@@ -154,16 +154,16 @@ class Session:
     def before_write(self) -> Change | None:
         change = Change({}, {}, {})
         if self._is_needed and not self.is_open:
-            change.put[self.key], change.ttl[self.key] = "1", self._ttl
+            change.put[self.key], change.ttl[self.key] = "1", self.ttl
             self.renewed_at = self._clock.monotonic()
-            self.alive_until = self.renewed_at + self._ttl * GIVE_UP_AFTER
+            self.alive_until = self.renewed_at + self.ttl * GIVE_UP_AFTER
             # The heartbeat starts first, as a task may block this loop before it sees the reply.
             self._heartbeat = self._heartbeat or Heartbeat.of(
-                self.store, self._ttl, self._lease_loop
+                self.store, self.ttl, self._lease_loop
             )
             self._heartbeat.add(self)
         if self._unlisted:
-            self._own_rows.append(key := in_flight_key(self.id, next(_row_numbers)))
+            self._own_rows.append(key := in_flight_key(self.id, next(_numbers)))
             change.put[key] = write_in_flight(self._unlisted, [])
         self._is_needed, self._unlisted = False, []
         return change if change.put else None
@@ -218,7 +218,7 @@ class Session:
             self._users -= 1
             if self._users:
                 return None
-        self.on_lost = None
+        self.on_lost.clear()
         if self._heartbeat is None:
             return None
         self.lose()
@@ -226,8 +226,8 @@ class Session:
 
     async def wait_until_written(self) -> None:
         """Wait until what it was given is in the store, or has had its time."""
-        while self._batches:
-            await next(iter(self._batches)).done.wait()
+        for batch in list(self._batches):
+            await batch.done.wait()
         if self._backlog:  # the process may be about to end
             await asyncio.wait(map(asyncio.wrap_future, self._backlog), timeout=CALL_LIMIT)
         if self._closing:
@@ -238,8 +238,8 @@ class Session:
         self.alive_until = -math.inf
         if self._heartbeat:
             self._heartbeat.remove(self)
-        if self.is_open and (on_lost := self.on_lost):
-            on_lost(self)
+        for callback in list(self.on_lost) if self.is_open else ():
+            callback(self)
 
     def shorten(self, ttl: float) -> None:
         """Renew it with this ttl from now on, as the process is about to end."""

@@ -11,6 +11,7 @@ from cronroute.fleet.format import (
     FAILED_TICKS,
     IN_FLIGHT,
     RECHECK,
+    TASKS_WITH_SCHEDULES,
     News,
     Record,
     TaskRows,
@@ -23,7 +24,7 @@ from cronroute.fleet.format import (
     whole_folder,
 )
 from cronroute.fleet.news import announce_news
-from cronroute.fleet.progress import ask_for_recheck, hand_back
+from cronroute.fleet.progress import ask_for_recheck, hand_back, note_failure
 from cronroute.fleet.session import DEFAULT_TTL, Session
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.text import new_id
@@ -36,6 +37,7 @@ class Findings(NamedTuple):
     notices: dict[str, str]
     """The tasks that may need catching up, each with a value that tells notices apart."""
     has_runs_in_flight: bool
+    tasks_with_schedules: list[str]
     failed_tick: str | None
 
 
@@ -44,11 +46,11 @@ async def sweep(
 ) -> Findings:
     """One call to the store, if nothing is in flight. Its announcements join `pending`."""
     view = Transactions(store)
-    scans = [whole_folder(IN_FLIGHT, MOST_ROWS), whole_folder(RECHECK, MOST_ROWS)]
+    scans = [whole_folder(each, MOST_ROWS) for each in (IN_FLIGHT, RECHECK, TASKS_WITH_SCHEDULES)]
     if tick is not None:
         key = FAILED_TICKS + instant_name(tick)
         scans.append(Scan(key, key + "!", 1, False))
-    in_flight, recheck, *failed = await view.scan(scans)
+    in_flight, recheck, with_schedules, *failed = await view.scan(scans)
     notices = {unescape(name_in_folder(key)): owner for key, owner in recheck}
     if in_flight:
         owners = list({owner_of_in_flight(key) for key, _ in in_flight})
@@ -63,7 +65,10 @@ async def sweep(
             finally:
                 session.leave()
             pending.append(session)
-    return Findings(notices, bool(in_flight), failed[0][0][1] if failed and failed[0] else None)
+    tasks = [unescape(name_in_folder(key)) for key, _ in with_schedules]
+    return Findings(
+        notices, bool(in_flight), tasks, failed[0][0][1] if failed and failed[0] else None
+    )
 
 
 def _adopting(session: Session, key: str, notices: dict[str, str], change: Change) -> Steps[None]:
@@ -92,8 +97,11 @@ def _adopting(session: Session, key: str, notices: dict[str, str], change: Chang
             news.append(News(k, str(record)))
             # The session may have listed it in a second row too.
             change.put[k] = str(record.amended(announced=True))
-        if k.startswith(tasks[k].runs):
-            notices[tasks[k].name] = ask_for_recheck(change, tasks[k])
+            note_failure(change, tasks[k])
+        if k.startswith(tasks[k].runs) and (
+            notice := ask_for_recheck(change, tasks[k], int(name_in_folder(k)))
+        ):
+            notices[tasks[k].name] = notice
     change.put[key] = None
     if news:
         session.leave_news(change, key, news)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -20,7 +20,7 @@ from cronroute.core.triggers import CLOCK_SKEW, Tick
 from cronroute.errors import RecordedError, StoreUnavailable
 from cronroute.fleet.catch_up import CatchUp, Overdue, give_up_on, next_in_backlog
 from cronroute.fleet.format import FAILED_TICKS, instant_name, read_failed_tick, write_failed_tick
-from cronroute.fleet.ledger import Ledger
+from cronroute.fleet.ledger import Ledger, RunOccurrence
 from cronroute.fleet.news import announce_news
 from cronroute.fleet.session import DEFAULT_TTL, Session
 from cronroute.fleet.sweep import Findings, sweep
@@ -30,8 +30,6 @@ from cronroute.runtime.failures import log
 from cronroute.runtime.tasks import cancel_and_wait
 from cronroute.runtime.text import new_id
 from cronroute.stores.source import StoreSource, resolve_store
-
-RunOccurrence = Callable[[Occurrence, Sequence[Group], Ledger | None], Awaitable[Report]]
 
 BACKLOG_POLL = 0.25
 FAILED_TICK_TTL = 86400  # platforms retry for up to a day
@@ -65,14 +63,38 @@ class Replica:
                     due = set(_names(route.groups))
                     overdue = await self.find_overdue(env, route.instant, pending, due)
             on_time = {route.instant: route.groups}
-            report = await self.run_instants(tick, env, on_time, overdue, route.instant)
+            running = self.run_instants(tick, env, on_time, overdue, route.instant)
+            if catches_up and findings and findings.tasks_with_schedules:
+                report = await self._beside_stored(running, tick, route, env, findings)
+            else:
+                report = await running
         if route.elsewhere:
             others = Occurrence.of_route(tick, route, env)
             report = _merged([report, await self._run(others, [], None)])
-        if overdue.groups or overdue.backlogged:
+        if overdue.groups or overdue.backlogged or report.follow_ups:
             await self._remember_failures(report, route.instant, env)
         if catches_up and findings and findings.failed_tick:
             report.follow_ups.append(_earlier_failures(findings.failed_tick))
+        return report
+
+    async def _beside_stored(
+        self,
+        running: Coroutine[Any, Any, Report],
+        tick: Tick,
+        route: Route,
+        env: Any,
+        findings: Findings,
+    ) -> Report:
+        from cronroute.fleet.stored.runner import StoredRunner
+
+        runner = StoredRunner(self.router, self._run, self.ledger, env)
+        now = max(route.instant, math.floor(tick.at.timestamp()))
+        stored = asyncio.create_task(runner.tick(findings.tasks_with_schedules, now))
+        try:
+            report = await running
+            report.follow_ups += await stored
+        finally:
+            await cancel_and_wait([stored])
         return report
 
     def _recheck_after_dropped_ticks(self, previous: int, instant: int) -> None:
@@ -90,7 +112,8 @@ class Replica:
         failures = [
             (run.task, run.scheduled_at.timestamp(), run.reason or "")
             for run in report.failures
-            if run.scheduled_at.timestamp() != instant and run.started_at is not None
+            if run.source == Tick.source
+            if run.started_at and (run.schedule_id or run.scheduled_at.timestamp() != instant)
         ]
         if failures and self.ledger.store is not None:
             row = {FAILED_TICKS + instant_name(instant): write_failed_tick(failures)}

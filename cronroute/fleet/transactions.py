@@ -20,7 +20,7 @@ from cronroute.stores.protocol import CALL_LIMIT, Change, Scan, Store
 T = TypeVar("T")
 
 Steps = Generator[list[str] | Scan, Any, T]
-Step = Callable[[Change], Steps[None]]
+Step = Callable[[Change], Steps[Any]]
 
 MOST_STEPS = 1000  # in one call, so that a huge tick neither blocks the store nor times out
 RETRY_PAUSES = (0.02, 0.2, 0.5)
@@ -57,10 +57,27 @@ class Transactions:
         self._has_format = False
         self._lacks_format = False
 
+    @classmethod
+    async def checked(cls, store: Store) -> "Transactions":
+        """For a caller that scans before it reads. Raises StoreTooNew for a later format."""
+        view = cls(store)
+        await view.read([])
+        return view
+
     async def run(self, steps: Sequence[Step]) -> None:
         """Commit every step, or raise StoreUnavailable with any number of them committed."""
         for first in range(0, len(steps), MOST_STEPS):
             await self._commit(steps[first : first + MOST_STEPS])
+
+    async def result_of(self, step: Callable[[Change], Steps[T]]) -> T:
+        """Commit one step, and give what it returned the last time that it ran."""
+        results: list[T] = []
+
+        def noting(change: Change) -> Steps[None]:
+            results.append((yield from step(change)))
+
+        await self.run([noting])
+        return results[-1]
 
     async def _commit(self, steps: Sequence[Step]) -> None:
         pauses = iter(RETRY_PAUSES)
@@ -107,7 +124,7 @@ class Transactions:
     async def _plan(self, steps: Sequence[Step], changes: list[Change]) -> None:
         """Run the steps side by side, so that each round of their reads is one call."""
         rows: dict[str, str | None] = {}
-        waiting: list[tuple[Steps[None], Change, list[str] | Scan]] = [
+        waiting: list[tuple[Steps[Any], Change, list[str] | Scan]] = [
             (generator, change, request)
             for step, change in zip(steps, changes, strict=True)
             if (request := next(generator := step(change), None)) is not None

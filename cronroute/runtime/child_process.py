@@ -16,7 +16,7 @@ from io import BytesIO
 from typing import Any, NamedTuple, NoReturn
 
 from cronroute.errors import IsolationError, ValidationError
-from cronroute.runtime import modules
+from cronroute.runtime import django, modules
 from cronroute.runtime.clock import HAS_THREADS, clock
 from cronroute.runtime.failures import explain
 from cronroute.runtime.threads import Threads
@@ -91,7 +91,7 @@ def _request(entry: Entry, parts: dict[str, Any]) -> bytes:
     names = ("__main__", *(getattr(function, "__module__", "") for function in functions))
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names}
     package = getattr(sys.modules["__main__"], "__package__", "")
-    return pickle.dumps((entry, files, package, pickled))
+    return pickle.dumps((entry, files, package, django.settings_module(), pickled))
 
 
 def _exchange(process: "subprocess.Popen[bytes]", request: bytes, answers: int) -> bytes:
@@ -214,9 +214,10 @@ class _Unsendable:
 
 
 def _load_request() -> tuple[Entry, dict[str, Any]]:
-    entry, files, package, pickled = pickle.load(sys.stdin.buffer)
+    entry, files, package, django_settings, pickled = pickle.load(sys.stdin.buffer)
     modules.importing_for_child = True
     try:
+        django.set_up(django_settings)
         parts = {name: _Unpickler(data, files, package).load() for name, data in pickled.items()}
     except Exception as error:
         raise IsolationError(

@@ -18,3 +18,13 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *a
     except RuntimeError:
         return False
     return True
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
+    """Wait until the event is set, and set it after `seconds` if nothing else has."""
+    timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, event.set)
+    try:
+        await event.wait()
+    finally:
+        if timer:
+            timer.cancel()

@@ -1,8 +1,12 @@
 """Runs a handler's real runner over any stretch of virtual time."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from cronroute import StoredSchedule
 from cronroute.core.report import Run
 from cronroute.errors import ValidationError
 from cronroute.handler import CronHandler
@@ -17,7 +21,9 @@ def simulate(
 ) -> list[Run]:
     """Every run for the instants from `start` up to, but not including, `end`, oldest first.
 
-    The tasks really run. Their stores don't: an empty MemoryStore stands in for them all.
+    The tasks really run. Their stores don't: an empty MemoryStore stands in for them all. It gets
+    a copy of the stored schedules if the handler's store is a MemoryStore, or the handler has been
+    used to put any.
     A naive datetime is wall time in the handler's zone.
     """
     if not (isinstance(start, datetime) and isinstance(end, datetime)):
@@ -28,8 +34,36 @@ def simulate(
         raise ValidationError(f"The end, {end}, is before the start, {start}.")
     store = MemoryStore()
     runs: list[Run] = []
-    serving = handler.serve(
-        env, grace=GRACE, until=end, on_report=lambda report: runs.extend(report.all_runs())
-    )
-    run_virtual(serving, start - timedelta(microseconds=1), stand_in=store)
+    stored = _read_stored_schedules(handler, env)
+
+    async def serve() -> None:
+        for task, each in stored:
+            if next(each.schedule.between(start, end), None):
+                await handler.schedules.put(task, each.id, each.schedule, payload=each.payload)
+                if each.paused:
+                    await handler.pause(task, schedule_id=each.id)
+        await handler.serve(
+            env, grace=GRACE, until=end, on_report=lambda report: runs.extend(report.all_runs())
+        )
+
+    run_virtual(serve(), start - timedelta(microseconds=1), stand_in=store)
     return sorted(runs, key=lambda run: run.scheduled_at)
+
+
+def _read_stored_schedules(handler: CronHandler[Any], env: Any) -> list[tuple[str, StoredSchedule]]:
+    # Any other store may well be production's, which a test must not need.
+    is_local = isinstance(handler.store, MemoryStore) or handler.schedules.local_puts.has_happened
+    if handler.store is None or not is_local:
+        return []
+
+    async def read() -> list[tuple[str, StoredSchedule]]:
+        found: list[tuple[str, StoredSchedule]] = []
+        for task in await handler.schedules.tasks(env=env):
+            after = None
+            while page := await handler.schedules.list(task, after=after, limit=1000, env=env):
+                found += ((task, each) for each in page)
+                after = page[-1].id
+        return found
+
+    with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
+        return thread.submit(copy_context().run, asyncio.run, read()).result()

@@ -1,0 +1,192 @@
+"""Running past instants again: one by `rerun`, or a range by `backfill`."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from cronroute.core.occurrence import Occurrence
+from cronroute.core.plan import Group
+from cronroute.core.report import Report, Run, Status
+from cronroute.core.router import Router
+from cronroute.core.triggers import RERUN, Event, in_utc
+from cronroute.errors import LockHeld, StoreUnavailable, ValidationError
+from cronroute.fleet.declarations import declared
+from cronroute.fleet.format import Record, TaskRows, event_name, instant_name
+from cronroute.fleet.ledger import Ledger, RunOccurrence
+from cronroute.fleet.lock import holding
+from cronroute.fleet.progress import Progress
+from cronroute.fleet.rerun_claims import RerunClaim
+from cronroute.fleet.session import DEFAULT_TTL
+from cronroute.fleet.stored.nodes import Target
+from cronroute.fleet.transactions import Steps, Transactions
+from cronroute.runtime.clock import clock
+from cronroute.stores.protocol import Change, Scan, Store
+
+BUSY_POLL = 0.25  # seconds between a backfill's tries while the task is running
+FAR_FUTURE = 2**37
+
+
+class Reruns:
+    def __init__(
+        self,
+        store: Store,
+        router: Router,
+        run: RunOccurrence,
+        target: Target,
+        upstream: bool,
+        env: Any,
+    ) -> None:
+        self._store = store
+        self._router = router
+        self._run = run
+        self._target = target
+        self._upstream = upstream
+        self._env = env
+        self._node = target.node
+        self._rows = declared(target.node).rows
+
+    async def rerun(self, at: datetime) -> Report:
+        instant = await self._checked_instant(in_utc(at, "rerun's `at`").timestamp())
+        return await self._run_again(instant, "rerun")
+
+    async def _checked_instant(self, at: float) -> int:
+        node, instant = self._node, math.floor(at)
+        key = self._rows.runs + instant_name(instant)
+        # One that is on record counts even if the schedule has changed since.
+        if at == instant and (await Transactions(self._store).read([key]))[0]:
+            return instant
+        self._check_scheduled()
+        if at > clock().time():
+            raise ValidationError(
+                f"{self._shown(at)} is in the future. To run {node.name!r} now, fire it."
+            )
+        if at != instant or not node.is_due(instant):
+            before = islice(node.instants(0, instant), 1)
+            after = islice(node.instants(instant + 1, FAR_FUTURE, forward=True), 1)
+            nearest = " and ".join(map(self._shown, (*before, *after)))
+            raise ValidationError(
+                f"{node.name!r} isn't due at {self._shown(at)}. Its nearest instants: {nearest}."
+            )
+        return instant
+
+    def _check_scheduled(self) -> None:
+        if not self._node.schedules:
+            raise ValidationError(
+                f"{self._node.name!r} has no schedule, and so no instants. To run it now, fire it."
+            )
+
+    def _shown(self, at: float) -> str:
+        return datetime.fromtimestamp(at, self._node.timezone).isoformat()
+
+    async def _run_again(self, instant: int, name: str) -> Report:
+        """Raises LockHeld or StoreUnavailable if it couldn't be claimed."""
+        target = self._target
+        groups = target.groups(self._router, instant if self._upstream else None)
+        event = Event(RERUN, name, target.payload)
+        occurrence = Occurrence.of_instant(event, instant, self._env, target.schedule_id)
+        reading = partial(self._kept_results, groups, instant)
+        occurrence.results = await Transactions(self._store).result_of(reading)
+        unless_succeeded = self._node.name if name == "backfill" else None
+        ledger = Ledger(self._store, self._router.graph.nodes, RerunClaim, detail=unless_succeeded)
+        refusals: list[BaseException] = []
+        ledger.on_claimed = lambda claims: refusals.extend(
+            each.refusal.error for each in claims.groups if each.refusal and each.refusal.error
+        )
+        report = await self._run(occurrence, groups, ledger)
+        if refusals and isinstance(refusals[0], LockHeld | StoreUnavailable):
+            raise refusals[0]
+        return report
+
+    def _kept_results(
+        self, groups: Sequence[Group], instant: int, change: Change
+    ) -> Steps[dict[str, Any]]:
+        """What the dependencies that aren't being rerun have kept for this instant."""
+        nodes = {job.node.name: job.node for group in groups for job in group}
+        results = {}
+        for name in {name for node in nodes.values() for name in node.after} - nodes.keys():
+            rows = TaskRows(name, self._rows.schedule)
+            prefix = rows.reruns + event_name(instant, "")
+            reruns = yield Scan(prefix, prefix + "~", rows.keep(self._store), True)
+            original = yield [rows.runs + instant_name(instant)]
+            records = map(Record.read, filter(None, [*(row for _, row in reruns), *original]))
+            success = next((each for each in records if each.status == Status.SUCCEEDED), None)
+            if success and "result" in success.details:
+                results[name] = success.details["result"]
+        return results
+
+    async def plan(self, start: datetime, end: datetime) -> list[datetime]:
+        first = math.ceil(in_utc(start, "The backfill's start").timestamp())
+        stop = in_utc(end, "The backfill's end").timestamp()
+        self._check_scheduled()
+        if in_utc(end, "") <= in_utc(start, ""):
+            raise ValidationError(f"The range's end, {self._shown(stop)}, must be after its start.")
+        if stop > clock().time() + 1:
+            raise ValidationError(
+                f"The range ends at {self._shown(stop)}, in the future. End it now at the latest."
+            )
+        keep = self._store.keep
+        last = min(math.ceil(stop) - 1, math.floor(clock().time()))
+        instants = list(islice(self._node.instants(first, last, forward=True), keep + 1))
+        if len(instants) > keep:
+            raise ValidationError(
+                f"The range has over {keep:,} instants, which is all that the store keeps (keep=)."
+                f" End it at {self._shown(instants[-1])} at the latest."
+            )
+        wanted = await Transactions(self._store).result_of(partial(self._unsuccessful, instants))
+        return [datetime.fromtimestamp(instant, UTC) for instant in wanted]
+
+    def _unsuccessful(self, instants: list[int], _: Change) -> Steps[list[int]]:
+        rows = self._rows
+        keys = [rows.runs + instant_name(instant) for instant in instants]
+        head, state, *records = yield [rows.head, rows.state, *keys]
+        wanted = []
+        for instant, row in zip(instants, records, strict=True):
+            progress = Progress(rows, head, state, self._store.keep, instant, clock().time())
+            if row is None and instant <= progress.floor and progress.needs_loading:
+                yield from progress.load(Change({}, {}, {}))
+            if row is None and progress.is_too_old:
+                raise ValidationError(
+                    f"The store no longer knows whether {self._node.name!r} succeeded at"
+                    f" {self._shown(instant)}. Start after {self._shown(progress.floor)},"
+                    " or rerun older instants one by one."
+                )
+            if row is None or Record.read(row).standing != Status.SUCCEEDED:
+                wanted.append(instant)
+        return wanted
+
+    async def backfill(
+        self, start: datetime, end: datetime, on_progress: Callable[[Run, int, int], object] | None
+    ) -> list[Run]:
+        name, runs = self._node.name, []
+        planned = await self.plan(start, end)
+        has_begun = False
+        try:
+            async with holding(self._store, name, self._rows.backfill_lease, DEFAULT_TTL, 0):
+                has_begun = True
+                for done, moment in enumerate(planned, 1):
+                    report = await self._when_free(int(moment.timestamp()))
+                    runs += report.all_runs()
+                    if on_progress and name in report:
+                        on_progress(report[name], done, len(planned))
+        except LockHeld:
+            if has_begun:
+                raise
+            raise LockHeld(f"Another backfill of {name!r} is going on.") from None
+        return runs
+
+    async def _when_free(self, instant: int) -> Report:
+        while True:
+            try:
+                report = await self._run_again(instant, "backfill")
+                run = report.get(self._node.name)
+                if not (run and run.status is Status.SKIPPED and isinstance(run.error, LockHeld)):
+                    return report
+            except LockHeld:
+                pass  # a live instant goes first
+            await asyncio.sleep(BUSY_POLL)

@@ -1,0 +1,316 @@
+"""`handler.schedules`: putting, reading and deleting stored schedules."""
+
+from __future__ import annotations
+
+import builtins
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, tzinfo
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+from zoneinfo import ZoneInfo
+
+from cronroute.core.node import Node
+from cronroute.core.router import Router
+from cronroute.core.triggers import LONGEST_NAME, in_utc
+from cronroute.errors import ValidationError
+from cronroute.fleet.catch_up import ON_TIME
+from cronroute.fleet.format import (
+    TASKS_WITH_SCHEDULES,
+    Definition,
+    ScheduleRows,
+    TaskRows,
+    escape,
+    name_in_folder,
+    read_state,
+    schedule_folder,
+    unescape,
+    whole_folder,
+)
+from cronroute.fleet.stored import LocalPuts
+from cronroute.fleet.stored.changes import deleting, putting_schedule
+from cronroute.fleet.stored.nodes import check_id, schedule_of
+from cronroute.fleet.transactions import MOST_STEPS, Transactions, putting
+from cronroute.runtime.arguments import count
+from cronroute.runtime.clock import clock
+from cronroute.runtime.text import to_json
+from cronroute.schedule import Schedule, bind_schedule
+from cronroute.schedule.zones import resolve_zone
+from cronroute.stores.protocol import Scan, Store
+
+if TYPE_CHECKING:
+    from cronroute.schedule import Expression
+
+LONGEST_PAYLOAD = 65536
+MOST_LISTED = 10_000
+_MOST_CHARACTERS = 4_000_000  # of payloads in one write
+_FIELDS = ("id", "schedule", "timezone", "payload")
+
+
+@dataclass(frozen=True, slots=True)
+class StoredSchedule:
+    """One schedule in the store.
+
+    Attributes:
+        id: What it was put under.
+        schedule: With its zone, and with any `H` picked.
+        payload: What its runs read as `ctx.trigger.payload`.
+        paused: Whether it, or its whole task, is paused.
+        next_run: In the schedule's zone, or None if it has no run left.
+    """
+
+    id: str
+    schedule: Schedule
+    payload: Any
+    paused: bool
+    next_run: datetime | None
+
+
+class _Checked(NamedTuple):
+    rows: ScheduleRows
+    definition: Definition
+    schedule: Schedule
+    has_ended: bool
+
+
+class Schedules:
+    """A handler's stored schedules. Every method takes `env=`, for a store that is a function.
+
+    Each raises StoreUnavailable if the store can't be reached, and ValidationError for an unknown
+    task, or for a handler with no store or with a KVStore.
+
+    Example:
+        >>> import asyncio
+        >>> from cronroute import CronHandler
+        >>> from cronroute.stores import MemoryStore
+        >>> handler = CronHandler(store=MemoryStore())
+        >>> @handler.task()
+        ... def send_report(ctx):
+        ...     print(ctx.schedule_id, ctx.trigger.payload)
+        >>> asyncio.run(handler.schedules.put("send_report", "customer-42", "0 9 * * MON"))
+        >>> asyncio.run(handler.schedules.get("send_report", "customer-42")).schedule
+        <Schedule '0 9 * * MON'>
+    """
+
+    def __init__(self, router: Router, open_store: Callable[[str, Any], Store]) -> None:
+        self.local_puts = LocalPuts()
+        self._router = router
+        self._open_store = open_store
+
+    def _view(self, env: Any) -> Transactions:
+        store = self._open_store("handler.schedules", env)
+        if not getattr(store, "atomic", True):
+            raise ValidationError(
+                f"Stored schedules need atomic writes, which {store!r} lacks. Use D1Store."
+            )
+        return Transactions(store)
+
+    def _node(self, task: str) -> Node:
+        self._router.prepare()
+        return self._router.graph.named(task)
+
+    async def put(
+        self,
+        task: str,
+        id: str | int,
+        schedule: Expression | datetime,
+        *,
+        timezone: str | tzinfo | None = None,
+        payload: Any = None,
+        env: Any = None,
+    ) -> None:
+        """Add a schedule for a task, or change the one with this id.
+
+        It never back-fills, and doesn't end a pause. The same `put` again changes nothing.
+
+        Args:
+            task: The task's name.
+            id: Your name for the schedule, of up to 1,000 characters. It seeds any `H`.
+            schedule: An expression, or a datetime to run once. A naive one is in `timezone`. One
+                that is past by less than the task's `catch_up` runs at once.
+            timezone: The schedule's zone. The default is the task's.
+            payload: JSON of up to 64 KB, which each run reads as `ctx.trigger.payload`.
+            env: For a store that is a function of `env`.
+
+        Raises:
+            InvalidCron: The expression can't be read.
+            ValidationError: The zone, id or payload is wrong, or the schedule has no run left.
+        """
+        view, node = self._view(env), self._node(task)
+        await self._write(view, node, [_check(node, id, schedule, timezone, payload)])
+
+    async def put_many(
+        self, task: str, schedules: Iterable[Mapping[str, Any]], *, env: Any = None
+    ) -> None:
+        """`put` many at once. It checks them all before it writes any.
+
+        Args:
+            task: The task's name.
+            schedules: Each has "id" and "schedule", and may have "timezone" and "payload".
+            env: For a store that is a function of `env`.
+
+        Raises:
+            ValidationError: As `put` does, naming the one at fault, or two have the same id.
+        """
+        view, node = self._view(env), self._node(task)
+        checked: dict[str, _Checked] = {}
+        for number, item in enumerate(schedules, 1):
+            if not isinstance(item, Mapping) or not {*_FIELDS[:2]} <= item.keys() <= {*_FIELDS}:
+                raise ValidationError(
+                    f'Schedule {number} must be a mapping with "id" and "schedule", and at most'
+                    ' "timezone" and "payload" besides.'
+                )
+            try:
+                each = _check(node, *map(item.get, _FIELDS))
+            except ValidationError as error:
+                error.args = (f"Schedule {number} ({item['id']!r:.60}): {error}", *error.args[1:])
+                raise
+            if checked.setdefault(each.rows.id, each) is not each:
+                raise ValidationError(f"Two of the schedules have the id {each.rows.id!r:.60}.")
+        await self._write(view, node, builtins.list(checked.values()))
+
+    async def _write(self, view: Transactions, node: Node, items: builtins.list[_Checked]) -> None:
+        if node.follows:
+            raise ValidationError(
+                f"{node.name!r} runs after {', '.join(map(repr, node.after))}. Store the schedule"
+                " for the first task of the chain, and the others follow it."
+            )
+        registered = TASKS_WITH_SCHEDULES + escape(node.name)
+        ended = [each for each in items if each.has_ended]
+        is_registered, *rows = await view.read([registered, *(e.rows.definition for e in ended)])
+        for each, row in zip(ended, rows, strict=True):
+            if row is None or Definition.read(row).schedule != each.definition.schedule:
+                raise ValidationError(
+                    f"The schedule {each.rows.id!r:.60} ({each.schedule}) has no run left. A"
+                    f" one-off may be past by at most the task's catch_up, {node.catch_up:g} s."
+                )
+        if items and not is_registered:
+            await view.run([putting({registered: "1"})])
+        longest = max((len(each.definition.payload_json) for each in items), default=1)
+        size = max(1, min(MOST_STEPS, _MOST_CHARACTERS // longest))
+        for first in range(0, len(items), size):
+            await view.run([partial(putting_schedule, *e[:3]) for e in items[first : first + size]])
+        self.local_puts.notify()
+
+    async def get(self, task: str, id: str | int, *, env: Any = None) -> StoredSchedule | None:
+        """The task's schedule with this id, or None."""
+        view, rows = self._view(env), ScheduleRows(self._node(task).name, check_id(id))
+        keys = [rows.definition, TaskRows(task, rows).state, TaskRows(task).state]
+        row, state, task_state = await view.read(keys)
+        return None if row is None else _stored(rows.id, row, state, task_state)
+
+    async def list(
+        self,
+        task: str,
+        *,
+        after: str | int | None = None,
+        limit: int = 100,
+        prefix: str = "",
+        env: Any = None,
+    ) -> builtins.list[StoredSchedule]:
+        """A page of the task's schedules, in the order of their ids as text.
+
+        Args:
+            task: The task's name.
+            after: For the next page, the id of the last on this one.
+            limit: The most to return, up to 10,000.
+            prefix: Only those whose id begins with this.
+            env: For a store that is a function of `env`.
+        """
+        view, folder = self._view(env), schedule_folder("schedules", self._node(task).name)
+        if count(limit, "limit", least=0) > MOST_LISTED:
+            raise ValidationError(f"limit is {MOST_LISTED:,} at the most. Page on with after=.")
+        start = escape(prefix and check_id(prefix))
+        low = max(start, "" if after is None else escape(check_id(after)) + "!")
+        high = start + "~" * (LONGEST_NAME + 1)  # after any id that has the prefix
+        (page,) = await view.scan([Scan(folder + low, folder + high, limit, False)])
+        ids = [unescape(name_in_folder(key)) for key, _ in page]
+        keys = [TaskRows(task, ScheduleRows(task, id)).state for id in ids]
+        task_state, *states = await view.read([TaskRows(task).state, *keys])
+        return [
+            _stored(id, row, state, task_state)
+            for id, (_, row), state in zip(ids, page, states, strict=True)
+        ]
+
+    async def tasks(self, *, env: Any = None) -> builtins.list[str]:
+        """The names of this handler's tasks for which a schedule has ever been put."""
+        view = Transactions(self._open_store("handler.schedules", env))
+        (page,) = await view.scan([whole_folder(TASKS_WITH_SCHEDULES, 1_000_000)])
+        names = (unescape(name_in_folder(key)) for key, _ in page)
+        return [name for name in names if name in self._router.graph.nodes]
+
+    async def delete(self, task: str, id: str | int, *, env: Any = None) -> bool:
+        """Delete a schedule with its history. A run in progress finishes.
+
+        Returns:
+            Whether there was one with this id.
+        """
+        view, node = self._view(env), self._node(task)
+        return await view.result_of(
+            partial(deleting, ScheduleRows(task, check_id(id)), node.catch_up)
+        )
+
+
+def _check(node: Node, id: Any, given: Any, timezone: Any, payload: Any) -> _Checked:
+    rows = ScheduleRows(node.name, check_id(id))
+    zone = None if timezone is None else resolve_zone(timezone)
+    if isinstance(given, datetime):
+        schedule = _once_at(given, zone, node.timezone)
+    else:
+        seed = f"{node.name}/{rows.id}"
+        schedule = bind_schedule(given, timezone=zone, default_zone=node.timezone, seed=seed)
+    text, since = str(schedule), math.floor(clock().time())
+    has_ended = schedule.next_timestamp(since) is None
+    if has_ended and schedule.expression.lower().startswith("@at"):
+        instant = schedule.previous_timestamp(since + 1) or 0
+        if since - instant <= max(node.catch_up, ON_TIME):
+            since, has_ended = instant - 1, False
+    definition = Definition(text, since, _payload_json(payload))
+    schedule_of(definition)  # refuses a home-made zone, whose name no replica could read back
+    return _Checked(rows, definition, schedule, has_ended)
+
+
+def _once_at(moment: datetime, zone: tzinfo | None, default_zone: tzinfo) -> Schedule:
+    instant = math.floor(in_utc(moment, "A one-off's time").timestamp())
+    zone = zone or (moment.tzinfo if isinstance(moment.tzinfo, ZoneInfo) else default_zone)
+    wall = moment.astimezone(zone) if moment.tzinfo else moment
+    text = f"@at {wall:%Y-%m-%dT%H:%M:%S}"
+    schedule = bind_schedule(text, timezone=zone, default_zone=UTC, seed="")
+    if moment.tzinfo and not schedule.matches_timestamp(instant):  # a repeated hour's second copy
+        return _once_at(moment, UTC, UTC)
+    return schedule
+
+
+def _payload_json(payload: Any) -> str:
+    if payload is None:
+        return "null"
+    try:
+        text = to_json(payload)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValidationError(f"A schedule's payload must be JSON: {error}.") from None
+    if len(text) > LONGEST_PAYLOAD:
+        unescaped = json.dumps(payload, ensure_ascii=False, separators=(",", ":"))
+        if (size := len(unescaped.encode(errors="replace"))) > LONGEST_PAYLOAD:
+            raise ValidationError(
+                f"A schedule's payload is {size:,} bytes of JSON, and the limit is 64 KB. Keep the"
+                " data in your own database, and put its id here."
+            )
+    return text
+
+
+def _stored(id: str, row: str, state: str | None, task_state: str | None) -> StoredSchedule:
+    definition = Definition.read(row)
+    schedule, own = schedule_of(definition), read_state(state)
+    due = own.due if own.due is not None and schedule.matches_timestamp(own.due) else None
+    now = math.floor(clock().time())
+    # A one-off that is due, and hasn't been taken yet, is still next.
+    instant = schedule.next_timestamp(max(now, (due or 0) - 1)) or due
+    return StoredSchedule(
+        id,
+        schedule,
+        json.loads(definition.payload_json),
+        bool(own.paused or read_state(task_state).paused),
+        None if instant is None else datetime.fromtimestamp(instant, schedule.timezone),
+    )
