@@ -14,21 +14,22 @@ from cronroute.errors import UnroutedTick, ValidationError
 from cronroute.handler import CronHandler
 from cronroute.hosts.cli import output
 from cronroute.hosts.cli.loading import BrokenApp, load_app
-from cronroute.hosts.cli.values import in_command_terms
+from cronroute.hosts.cli.values import in_command_terms, read_trigger
 from cronroute.hosts.overview import FAR_FUTURE
 from cronroute.schedule import Schedule, parse_cron
 from cronroute.schedule.compare import first_uncovered
 
-SAMPLE = 400  # runs of each task, and of each trigger, that are put to the router
+RUNS_TO_TRY = 400  # how many coming runs of each task, and of each trigger, `check` routes
 
 
 def check_command(args: Namespace) -> int:
+    """Validate the app and, if any are given, a platform's triggers. It opens no store."""
     output.reserve_stdout()
-    given = [parse_cron(c, dialect=args.dialect, timezone=args.timezone) for c in args.cron or ()]
+    given = [read_trigger(text, args.dialect, args.timezone) for text in args.cron or ()]
     try:
         handler = load_app(args.app).handler
     except BrokenApp as error:
-        output.complain(error)
+        output.show_error(error)
         if args.json:
             output.show_json({"ok": False, "problems": [str(error)]})
         return output.FAILED
@@ -65,7 +66,10 @@ def _problems(handler: CronHandler[Any], given: list[Schedule], now: int) -> Ite
 
 
 def _lost_runs(view: HandlerView, triggers: list[Schedule], now: int) -> Iterator[str]:
-    """Asks the router, since one task's tick can also run those that `after` joins to it."""
+    """A message for each task that the triggers would sometimes, or always, fail to run.
+
+    It asks the router, since one task's tick can also run those that `after` joins to it.
+    """
 
     @cache
     def run_at(instant: int) -> set[str]:
@@ -73,12 +77,12 @@ def _lost_runs(view: HandlerView, triggers: list[Schedule], now: int) -> Iterato
         ticks = (Tick(at=at, cron=each) for each in triggers if each.matches_timestamp(instant))
         return {name for tick in ticks for name in view.would_run(tick)}
 
-    coming = [int(run.timestamp()) for each in triggers for run in islice(each.iter(), SAMPLE)]
+    coming = [int(run.timestamp()) for each in triggers for run in islice(each.iter(), RUNS_TO_TRY)]
     samples: dict[tuple[Schedule, ...], set[int]] = {}
     for node in (node for node in view.tasks() if node.schedules):
         if not (instants := samples.setdefault(node.schedules, set())):
             gaps = [first_uncovered(each, triggers, now) for each in node.schedules if triggers]
-            instants.update(islice(node.instants(now + 1, FAR_FUTURE, forward=True), SAMPLE))
+            instants.update(islice(node.instants(now + 1, FAR_FUTURE, forward=True), RUNS_TO_TRY))
             instants.update(at for at in (*coming, *gaps) if at and node.is_due(at))
         lost = [instant for instant in instants if node.name not in run_at(instant)]
         when = " and ".join(map(str, node.schedules))
@@ -86,10 +90,11 @@ def _lost_runs(view: HandlerView, triggers: list[Schedule], now: int) -> Iterato
             yield f"{node.name!r} ({when}) would never run."
         elif lost:
             first = datetime.fromtimestamp(min(lost), UTC)
-            yield f"{node.name!r} ({when}) would miss runs, such as {output.clock(first)}."
+            yield f"{node.name!r} ({when}) would miss runs, such as {output.format_time(first)}."
 
 
 def triggers_command(args: Namespace) -> int:
+    """Print UTC expressions whose ticks cover every task."""
     output.reserve_stdout()
     handler = load_app(args.app).handler
     proposed = handler.triggers(args.dialect, args.limit)

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 from datetime import UTC
 from itertools import islice
 
 from cronroute.errors import ValidationError
 from cronroute.hosts.cli import output
-from cronroute.hosts.cli.values import read_time
+from cronroute.hosts.cli.values import join_expression, read_time
 from cronroute.schedule import needs_seed, parse_cron
-from cronroute.schedule.text import quote
 from cronroute.schedule.zones import zone_name
 
 
 def explain_command(args: Namespace) -> int:
     """Print an expression in words with its next runs, or in another dialect."""
-    text = _joined(args.expression)
-    seed = getattr(args, "seed", None)
+    text = join_expression(args.expression)
+    seed = args.seed
     if seed is None and needs_seed(text) and args.dialect == "standard":
         raise ValidationError(
             "H stands for a value picked from a task's name: give that name with --seed NAME."
@@ -39,23 +37,14 @@ def explain_command(args: Namespace) -> int:
         facts = {"expression": str(as_typed), "description": description, "timezone": zone}
         output.show_json({**facts, "next": runs, "converted": converted})
     else:
-        lines = [output.clock(run, seconds=not schedule.on_whole_minutes) for run in runs]
+        lines = [output.format_time(run, seconds=not schedule.on_whole_minutes) for run in runs]
         ended = ["No more runs."] if len(runs) < args.count else []
         output.show(description, "", *lines, *ended)
     return output.OK
 
 
-def _joined(words: list[str]) -> str:
-    """An expression with no quotes is fine, unless the shell put files in place of * or ?."""
-    if len(words) > 1 and (file := next(filter(os.path.lexists, words), None)):
-        raise ValidationError(
-            f"The shell replaced a * or ? with file names, such as {quote(file)}."
-            ' Put the expression in quotes: cronroute explain "0 9 * * *"'
-        )
-    return " ".join(words)
-
-
 def version_command(_: Namespace) -> int:
+    """Print the installed version."""
     from importlib import metadata
 
     output.show(f"cronroute {metadata.version('cronroute')}")

@@ -1,4 +1,4 @@
-"""Results go to stdout, and everything else to stderr."""
+"""All that the commands print. Results go to stdout, and everything else to stderr."""
 
 from __future__ import annotations
 
@@ -15,20 +15,23 @@ if TYPE_CHECKING:
     from datetime import datetime
     from typing import TextIO
 
-OK, FAILED, MISTAKE = 0, 1, 2
+OK, FAILED, MISTAKE = 0, 1, 2  # exit codes
 
-_reserved: TextIO | None = None
+_real_stdout: TextIO | None = None
 
 
-def prepare() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # what tasks print then keeps its place in a log
+def set_up_stdout() -> None:
+    """Write each line at once, so that what tasks print keeps its place among the log lines."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
 
 
 def reserve_stdout() -> None:
-    """From now on, what the app or its child processes print goes to stderr."""
-    global _reserved
-    _reserved = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    """Keep stdout for results: from now on, what the app or its children print goes to stderr."""
+    global _real_stdout
+    _real_stdout = os.fdopen(
+        os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace"
+    )
     os.dup2(2, 1)
 
 
@@ -41,11 +44,13 @@ def _write(stream: TextIO, text: str) -> None:
 
 
 def flush() -> None:
+    """Flush both streams, even if their reader has gone."""
     _write(sys.stdout, "")
     _write(sys.stderr, "")
 
 
-def plain(text: str) -> str:
+def printable(text: str) -> str:
+    """The text with its line breaks and terminal codes escaped."""
     if text.isprintable():  # the usual case is spared the import
         return text
     from cronroute.core.report import one_line
@@ -54,10 +59,12 @@ def plain(text: str) -> str:
 
 
 def show(*lines: str) -> None:
-    _write(_reserved or sys.stdout, "".join(f"{plain(line)}\n" for line in lines))
+    """Print lines of the command's result."""
+    _write(_real_stdout or sys.stdout, "".join(f"{printable(line)}\n" for line in lines))
 
 
 def show_json(value: object, indent: int | None = 2) -> None:
+    """Print a value as JSON, with datetimes in ISO 8601."""
     import json
 
     text = json.dumps(value, indent=indent, default=lambda moment: moment.isoformat())
@@ -65,11 +72,11 @@ def show_json(value: object, indent: int | None = 2) -> None:
 
 
 def show_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A column with nothing in it is left out."""
+    """Print aligned columns. A column with nothing in it is left out."""
     columns = []
     for head, *cells in zip(heads, *rows, strict=True):
         if any(cells):
-            texts = [head, *(plain(cell) or "-" for cell in cells)]
+            texts = [head, *(printable(cell) or "-" for cell in cells)]
             widths = [_width(text) for text in texts]
             widest = max(widths)
             columns.append([t + " " * (widest - w) for t, w in zip(texts, widths, strict=True)])
@@ -77,27 +84,32 @@ def show_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def _width(text: str) -> int:
+    """How many of a terminal's cells the text fills."""
     from unicodedata import combining, east_asian_width
 
     return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in text)
 
 
 def note(text: str) -> None:
-    _write(sys.stderr, f"cronroute: {plain(text)}\n")
+    """Print a message that isn't part of the result, on stderr."""
+    _write(sys.stderr, f"cronroute: {printable(text)}\n")
 
 
-def complain(error: Exception) -> None:
+def show_error(error: Exception) -> None:
+    """Print an error in one line, after any traceback that is attached to it as a note."""
     for trace in getattr(error, "__notes__", ()):
-        _write(sys.stderr, "".join(f"{plain(line)}\n" for line in trace.splitlines()))
+        _write(sys.stderr, "".join(f"{printable(line)}\n" for line in trace.splitlines()))
     is_about_the_command = isinstance(error, ValidationError | UnroutedTick)
     note(in_command_terms(str(error)) if is_about_the_command else str(error))
 
 
-def clock(moment: datetime | None, *, seconds: bool = False) -> str:
+def format_time(moment: datetime | None, *, seconds: bool = False) -> str:
+    """Such as "Mon 2027-01-04 09:00 CET". Seconds show if there are any, or are asked for."""
     if moment is None:
         return ""
     return f"{moment:%a %Y-%m-%d %H:%M{':%S' if seconds or moment.second else ''} %Z}"
 
 
 def counted(number: int, noun: str) -> str:
+    """Such as "1 task" or "3 tasks"."""
     return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,37 +1,36 @@
-"""`run`, `tick` and `fire`."""
+"""`run`, `tick` and `fire`: the commands that run tasks for the present."""
 
-import json
 import re
 from argparse import Namespace
-from collections.abc import Awaitable
 from datetime import UTC, datetime
-from typing import Any
 
-from cronroute.core.report import Report, report_of
 from cronroute.core.triggers import CLOCK_SKEW, Tick
 from cronroute.errors import ValidationError
 from cronroute.hosts.cli import output
-from cronroute.hosts.cli.loading import App, load_app, load_env
-from cronroute.hosts.cli.logs import set_up_logging
-from cronroute.hosts.cli.runs import as_data, show_runs
+from cronroute.hosts.cli.loading import App, load_app
+from cronroute.hosts.cli.logs import print_runs_as_json, set_up_logging
+from cronroute.hosts.cli.runs import show_report
 from cronroute.hosts.cli.signals import exit_on_signal, log, run_until_signal
-from cronroute.hosts.cli.storage import attach_store, store_name
-from cronroute.hosts.cli.values import read_time
+from cronroute.hosts.cli.storage import load_env_and_store, store_name
+from cronroute.hosts.cli.values import read_payload, read_time, read_trigger
 from cronroute.runtime.arguments import seconds
-from cronroute.schedule import parse_cron
 from cronroute.schedule.zones import resolve_zone
 from cronroute.stores import MemoryStore
 
-OLDEST_JOB = datetime(2021, 1, 1, tzinfo=UTC)  # a name that ends in a date, 20270131, means 2008
+# A Job made by hand may end in a date. Read as minutes, 20270131 is in 2008, which this rules out.
+OLDEST_JOB = datetime(2021, 1, 1, tzinfo=UTC)
 CANCELLING = "waiting for the cancelled tasks to end"
 
 
 def run_command(args: Namespace) -> int:
+    """Run the tasks as they fall due, until a signal comes."""
     grace = seconds(args.grace, "--grace")
-    app = _load(args, serving=True)
+    app = load_for_running(args, serving=True)
+    if args.json:
+        print_runs_as_json(app.handler)
 
     async def serve() -> int:
-        handler, env = app.handler, await _prepare(app, args)
+        handler, env = app.handler, await load_env_and_store(app, args, create=True)
         if handler.store is None:
             handler.store = MemoryStore()
         tasks = output.counted(len(handler.tasks), "task")
@@ -43,67 +42,48 @@ def run_command(args: Namespace) -> int:
 
 
 def tick_command(args: Namespace) -> int:
-    wanted = _read_tick(args)
-    app = _load(args)
+    """Run what is due at one time, for a scheduler that keeps the clock."""
+    tick = _read_tick(args)
+    app = load_for_running(args)
 
     async def deliver() -> int:
-        env = await _prepare(app, args)
-        if app.handler.store is not None and wanted.at.timestamp() > args.started + CLOCK_SKEW:
+        env = await load_env_and_store(app, args, create=True)
+        if app.handler.store is not None and tick.at.timestamp() > args.started + CLOCK_SKEW:
             raise ValidationError(
-                f"{output.clock(wanted.at)} is in the future, and recording it would suppress the"
-                " real run. To try tasks out, use --store none or `cronroute fire`."
+                f"{output.format_time(tick.at)} is in the future, and recording it would suppress"
+                " the real run. To try tasks out, use --store none or `cronroute fire`."
             )
-        report = await _reported(app.handler(wanted, env), app, args)
+        report = await show_report(app.handler(tick, env), app.handler, args, app.handler.timezone)
         return output.OK if report.ok else output.FAILED
 
     return run_until_signal(deliver(), CANCELLING, None)
 
 
 def fire_command(args: Namespace) -> int:
-    try:
-        payload = None if args.payload is None else json.loads(args.payload)
-    except (ValueError, RecursionError) as error:
-        raise ValidationError(
-            f"--payload is not JSON ({error}). Quote it for the shell, as in '{{\"id\": 7}}'."
-        ) from None
-    app = _load(args)
-    app.handler.view.task(args.task)
+    """Run one task now, whatever its schedule says."""
+    payload = read_payload(args.payload)
+    app = load_for_running(args)
+    handler = app.handler
+    handler.view.task(args.task)  # refuses a wrong name before a store is created
 
-    async def deliver() -> int:
-        env = await _prepare(app, args)
-        report = await _reported(app.handler.fire(args.task, payload, env=env), app, args)
+    async def fire() -> int:
+        env = await load_env_and_store(app, args, create=True)
+        call = handler.fire(args.task, payload, env=env, upstream=args.upstream)
+        report = await show_report(call, handler, args, handler.timezone)
         return output.OK if report.ok and not report.deferred else output.FAILED
 
-    return run_until_signal(deliver(), CANCELLING, None)
+    return run_until_signal(fire(), CANCELLING, None)
 
 
-def _load(args: Namespace, *, serving: bool = False) -> App:
+def load_for_running(args: Namespace, *, serving: bool = False) -> App:
+    """Import and validate the app, with signals and logging set up for running its tasks."""
     exit_on_signal(output.OK if serving else None)
     if args.json:
         output.reserve_stdout()
     app = load_app(args.app)
     app.handler.validate()
-    set_up_logging(quiet=args.quiet, each_run=serving, as_json=serving and args.json)
+    set_up_logging(quiet=args.quiet, each_run=serving)
     return app
-
-
-async def _prepare(app: App, args: Namespace) -> Any:
-    env = await load_env(args.env)
-    await attach_store(app, args, writes=True)
-    return env
-
-
-async def _reported(call: Awaitable[Report], app: App, args: Namespace) -> Report:
-    report = await report_of(call)
-    runs = report.all_runs()
-    if args.json:
-        output.show_json([as_data(run) for run in runs])
-    elif not args.quiet or not report.ok or report.deferred:
-        if runs:
-            show_runs(runs, app.handler.timezone)
-        else:
-            output.show(str(report))
-    return report
 
 
 def _read_tick(args: Namespace) -> Tick:
@@ -115,7 +95,7 @@ def _read_tick(args: Namespace) -> Tick:
                 "--cron is empty, as it is in a workflow that was started by hand."
                 " Give the trigger's expression, or run one task with `cronroute fire`."
             )
-        schedule = parse_cron(args.cron, dialect=args.dialect, timezone=zone)
+        schedule = read_trigger(args.cron, args.dialect, zone)
         zone = schedule.timezone
     at = now = datetime.fromtimestamp(args.started, UTC)
     if args.at is not None:

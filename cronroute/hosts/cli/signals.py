@@ -10,6 +10,7 @@ from collections.abc import Coroutine
 from queue import SimpleQueue
 from typing import Any
 
+from cronroute.runtime.exit_hooks import run_exit_hooks
 from cronroute.runtime.tasks import call_on
 
 SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -22,17 +23,26 @@ log = logging.getLogger("cronroute.cli")
 
 
 def exit_on_signal(code: int | None) -> None:
-    """Until the work begins. A container's first process would otherwise ignore SIGTERM."""
+    """Exit at once on a signal, with `code` or else 128 + the signal, until the work begins.
+
+    With no handler, a container's first process would ignore SIGTERM while it imports the app.
+    """
     for number in SIGNALS:
         signal.signal(number, lambda number, _: os._exit(128 + number if code is None else code))
 
 
 def run_until_signal(work: Coroutine[Any, Any, int], waiting: str, code: int | None) -> int:
-    """The work's exit code. If a signal cancels it, `code`, or by default 128 + the signal."""
+    """Run `work` on a new event loop, and return its exit code.
+
+    Args:
+        work: The command's coroutine. The first signal cancels it.
+        waiting: What to log while it winds down.
+        code: The exit code after one signal. None means 128 + the signal's number.
+    """
     received: SimpleQueue[int] = SimpleQueue()
     exit_code = code
 
-    # A thread, since a task may be blocking the event loop.
+    # This runs in a thread, since a task may be blocking the event loop.
     def watch(task: asyncio.Task[Any]) -> None:
         nonlocal exit_code
         number = received.get()
@@ -44,7 +54,10 @@ def run_until_signal(work: Coroutine[Any, Any, int], waiting: str, code: int | N
         log.info("%s; a second signal stops at once", waiting)
         exit_code = 128 + received.get()
         call_on(task.get_loop(), task.cancel)
+        # These let go of the leases, even if a task is blocking the event loop.
+        (hooks := threading.Thread(target=run_exit_hooks, daemon=True)).start()
         time.sleep(FORCED_EXIT_DELAY)
+        hooks.join(FORCED_EXIT_DELAY)
         os._exit(exit_code)
 
     async def watched() -> int:

@@ -4,21 +4,46 @@ import json
 import os
 import sys
 from argparse import Namespace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.handler import CronHandler
 from cronroute.hosts.cli.arguments import STORE_VARIABLE
-from cronroute.hosts.cli.loading import App, globals_of
+from cronroute.hosts.cli.loading import RENAMED_FILE_SUFFIX, App, globals_of, load_env
 from cronroute.stores import Change, PostgresStore, RedisStore, SQLiteStore, Store
 from cronroute.stores.source import resolve_store
 
-DEFAULT = ".cronroute.db"
-OWNER_KEY = "cli/app"
+DEFAULT_FILE = ".cronroute.db"
+OWNER_KEY = "cli/app"  # the row that says which app a default file belongs to
 
 
-async def attach_store(app: App, args: Namespace, *, writes: bool) -> None:
+async def load_env_and_store(
+    app: App, args: Namespace, *, create: bool, needed_for: str | None = None
+) -> Any:
+    """Give the handler its store, and return the value of `--env`.
+
+    Args:
+        app: The loaded app.
+        args: The command's options.
+        create: Whether to create the default file if this app has none yet.
+        needed_for: If the command can't work with `--store none`, what it needs a store to keep.
+
+    Raises:
+        StoreUnavailable: The default file can't be used.
+        ValidationError: The options are wrong, or the handler has a store of its own as well.
+    """
+    env = await load_env(args.env)
+    await _attach_store(app, args, create)
+    if needed_for and app.handler.store is None:
+        raise ValidationError(
+            f"A store of none keeps no {needed_for}. Name the one that the tasks run with."
+        )
+    return env
+
+
+async def _attach_store(app: App, args: Namespace, create: bool) -> None:
     option = "--store" if args.store is not None else f"${STORE_VARIABLE}"
     given = args.store if args.store is not None else os.environ.get(STORE_VARIABLE)
     if app.handler.store is not None and given is not None:
@@ -26,7 +51,7 @@ async def attach_store(app: App, args: Namespace, *, writes: bool) -> None:
             f"The handler has a store of its own, so {option} can't apply. Remove one of them."
         )
     if given is not None:
-        app.handler.store = _named(given.strip(), option, args.namespace)
+        app.handler.store = _store_from_text(given.strip(), option, args.namespace)
     if args.namespace is not None and "://" not in (given or ""):
         raise ValidationError(
             "--namespace goes with a Redis URL or a PostgreSQL URL in --store"
@@ -34,12 +59,21 @@ async def attach_store(app: App, args: Namespace, *, writes: bool) -> None:
         )
     if given is None and app.handler.store is None:
         try:
-            app.handler.store = await _default(app, writes)
+            app.handler.store = await _default_store(app, create)
         except StoreUnavailable as error:
             raise StoreUnavailable(f"{error} Choose another file with --store.") from None
 
 
+def store_exists(handler: CronHandler[Any], env: Any) -> bool:
+    """False if the handler has no store, or a SQLite file that nothing has created yet."""
+    if handler.store is None:
+        return False
+    store = resolve_store(handler.store, env)
+    return not isinstance(store, SQLiteStore) or store.path.exists()
+
+
 def store_name(handler: CronHandler[Any], env: Any) -> str:
+    """The handler's store, in words that are safe to print."""
     if handler.store is None:
         return "no store"
     store = resolve_store(handler.store, env)
@@ -48,8 +82,8 @@ def store_name(handler: CronHandler[Any], env: Any) -> str:
     return repr(store) if is_safe else type(store).__name__
 
 
-def _named(text: str, option: str, namespace: str | None) -> Store | None:
-    """No message quotes the text, which may hold a password."""
+def _store_from_text(text: str, option: str, namespace: str | None) -> Store | None:
+    """The store that a URL or a path names. No message quotes it, as it may hold a password."""
     if text.lower() == "none":
         return None
     if "://" in text and text.lower().startswith(("postgres", "redis", "valkey", "unix")):
@@ -73,42 +107,66 @@ def _named(text: str, option: str, namespace: str | None) -> Store | None:
     return store
 
 
-async def _default(app: App, writes: bool) -> Store:
+async def _default_store(app: App, create: bool) -> Store:
     """The first app in a folder takes the default file, and any other gets one of its own.
 
-    In one file, they would take each other's `cleanup` for their own and skip it.
+    If they shared a file, and each had a task named `cleanup`, only one of the two would run.
     """
-    folder, names = _home(app), _names(app)
+    folder, names = _app_folder(app), _handler_names(app)
     ours = json.dumps(names)
 
     async def is_ours(store: Store) -> bool | None:
+        """None if no app has taken the file."""
         (row,) = await store.read([OWNER_KEY])
         if row is None:
             return None
         theirs = json.loads(row)
         return names[0] in theirs or theirs[0] in names
 
-    first, second = folder / DEFAULT, folder / f".cronroute.{names[0]}.db"
+    first, second = folder / DEFAULT_FILE, folder / f".cronroute.{names[0]}.db"
+    abandoned = []
     for path in (first, *sorted(folder.glob(".cronroute.*.db"))):
         if await is_ours(store := SQLiteStore(path)):
             return store
+        (row,) = await store.read([OWNER_KEY])
+        if row and not any(_still_exists(name, app, folder) for name in json.loads(row)):
+            abandoned.append((store, row))
+    if len(abandoned) == 1:  # the app was renamed: it keeps its history, pauses and schedules
+        store, row = abandoned[0]
+        if create:
+            await store.write([Change({OWNER_KEY: row}, {OWNER_KEY: ours}, {})])
+        if not create or await is_ours(store):
+            return store
     for path in (first, second):
         store = SQLiteStore(path)
-        if writes:
+        if create:
             await store.write([Change({OWNER_KEY: None}, {OWNER_KEY: ours}, {})])
         if await is_ours(store) is not False:
             break
     return store
 
 
-def _home(app: App) -> Path:
+def _still_exists(handler_name: str, app: App, folder: Path) -> bool:
+    """Whether a handler such as "shop.jobs.handler" may still be there. It imports nothing."""
+    *modules, attribute = handler_name.split(".")
+    if ".".join(modules) == app.module.__name__:
+        return attribute in vars(app.module)
+    if modules[0].endswith(RENAMED_FILE_SUFFIX):
+        return True
+    if not (folder / modules[0]).is_dir():
+        return modules[0] in sys.modules or find_spec(modules[0]) is not None
+    paths = [folder.joinpath(*modules[:depth]) for depth in range(1, len(modules) + 1)]
+    return paths[-1].is_dir() or any(path.with_suffix(".py").exists() for path in paths)
+
+
+def _app_folder(app: App) -> Path:
     """The folder that the app is imported from, which is the same wherever the command starts."""
     top = sys.modules[app.module.__name__.partition(".")[0]]
     folder = Path(next(iter(getattr(top, "__path__", ())), None) or top.__file__ or "").parent
     return Path.cwd() if folder.name in ("site-packages", "dist-packages") else folder.resolve()
 
 
-def _names(app: App) -> list[str]:
+def _handler_names(app: App) -> list[str]:
     """The handler's name, then those that it has in other modules."""
     others = [
         f"{module}.{name}"

@@ -1,42 +1,107 @@
-"""Expressions and times, as they are typed on a command line."""
+"""Reads what people type, and puts the library's messages in the command line's words."""
 
 from __future__ import annotations
 
+import os
 import re
 from datetime import UTC, datetime, tzinfo
 
 from cronroute.errors import ValidationError
+from cronroute.schedule import Schedule, needs_seed, parse_cron
 from cronroute.schedule.text import quote
 
-_TERMS = {
+_COMMAND_TERMS = {
     r"dialect='(\w+)'": r"--dialect \1",
     r"\btimezone=": "--timezone",
     r"`cron`": "--cron",
     r"it is a Schedule with a zone": "you give --timezone",
     r"handler\.triggers\(\)": "`cronroute triggers`",
     r"\bserve\(\)": "`cronroute run`",
+    r"\bupstream=True": "--upstream",
+    r"\brerun\(\)": "`cronroute rerun`",
 }
 
 
 def in_command_terms(message: str) -> str:
-    """The library's messages name arguments and methods, which here are options and commands."""
-    for pattern, replacement in _TERMS.items():
+    """Reword a message from the library, so that it names options and commands, not Python."""
+    for pattern, replacement in _COMMAND_TERMS.items():
         message = re.sub(pattern, replacement, message)
     return message
 
 
+def join_expression(words: list[str]) -> str:
+    """An expression typed with no quotes, unless the shell put file names in place of * or ?."""
+    if len(words) > 1 and (file := next(filter(os.path.lexists, words), None)):
+        raise ValidationError(
+            f"The shell replaced a * or ? with file names, such as {quote(file)}."
+            ' Put the expression in quotes, as in "0 9 * * *"'
+        )
+    return " ".join(words)
+
+
+def read_trigger(text: str, dialect: str, zone: str | tzinfo | None) -> Schedule:
+    """The value of `--cron`: the schedule of a platform's trigger."""
+    if dialect == "standard" and needs_seed(text):
+        raise ValidationError(
+            "--cron can't have an H, whose value depends on a task's name. Give the values that"
+            " were picked, as `cronroute list` shows them."
+        )
+    return parse_cron(text, dialect=dialect, timezone=zone)
+
+
 def read_time(text: str, option: str, zone: tzinfo | None) -> datetime:
-    """ISO 8601 or Unix seconds. A time with no offset is in `zone`."""
-    zone, typed = zone or UTC, text.strip().upper()
+    """The time that `text` names, in `zone`. See `read_time_as_typed`."""
+    zone = zone or UTC
+    moment = read_time_as_typed(text, option, zone)
+    return moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
+
+
+def read_time_as_typed(text: str, option: str, *zones: tzinfo) -> datetime:
+    """Read ISO 8601, Unix seconds, or a time as the commands print it.
+
+    Args:
+        text: What was typed.
+        option: What to call it in an error.
+        zones: Those whose abbreviations, such as CET, it may end with.
+
+    Returns:
+        A naive datetime if the text has neither an offset nor a zone.
+
+    Raises:
+        ValidationError: It is no time from 1970 to 2199.
+    """
+    typed = " ".join(text.upper().split())
+    if re.fullmatch(r"@?\d{9,10}(\.\d+)?", typed):
+        return datetime.fromtimestamp(float(typed.lstrip("@")), UTC)
+    typed = re.sub(r"^(MON|TUE|WED|THU|FRI|SAT|SUN),? ", "", typed)
+    typed = re.sub(r"(?<=[-T ])(\d)(?=[-T :]|$)", r"0\1", typed)  # 2027-1-5 9:00
+    typed = re.sub(r" ?UTC(?=[+-])", "", typed)
+    abbreviation = re.search(r" ?([A-Z]{3,5})$", typed)
     try:
-        if re.fullmatch(r"@?\d{9,10}(\.\d+)?", typed):
-            return datetime.fromtimestamp(float(typed.lstrip("@")), zone)
-        moment = datetime.fromisoformat(re.sub(r" ?UTC$", "Z", typed))
-        if 1970 <= moment.year <= 2199:
-            return moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
+        moment = datetime.fromisoformat(typed[: abbreviation.start()] if abbreviation else typed)
     except ValueError:
-        pass
+        moment = datetime.min
+    if 1970 <= moment.year <= 2199:
+        if not abbreviation:
+            return moment
+        for zone in () if moment.tzinfo else (UTC, *zones):
+            for fold in (0, 1):
+                placed = moment.replace(tzinfo=zone, fold=fold)
+                if (placed.tzname() or "").upper() == abbreviation[1]:
+                    return placed
     raise ValidationError(
         f"{option} {quote(text)} is not a time from 1970 to 2199. Write it as 2027-01-31T09:00,"
         " 2027-01-31T09:00+01:00 or Unix seconds."
     )
+
+
+def read_payload(text: str | None) -> object:
+    """The value of `--payload`, or ValidationError if it isn't JSON."""
+    import json
+
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValidationError(
+            f"--payload is not JSON ({error}). Quote it for the shell, as in '{{\"id\": 7}}'."
+        ) from None

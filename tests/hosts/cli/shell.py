@@ -1,5 +1,6 @@
 """Runs the installed command, as a real process, in a folder of the test's own."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+from cronroute.stores import Scan, SQLiteStore
 from tests.servers import wait_until
 
 BIN = Path(sys.executable).parent
@@ -62,6 +64,13 @@ class Shell:
         (message,) = done.stderr.splitlines()
         assert message.startswith("cronroute: ")
         return message
+
+    def stored_rows(self):
+        """What the default store holds about tasks."""
+        store = SQLiteStore(self.folder / ".cronroute.db")
+        (rows,) = asyncio.run(store.scan([Scan("", "~", 1000, False)]))
+        store.close()
+        return {key: value for key, value in rows if key != "cli/app"}
 
     def start(self, line, **variables):
         process = Process(self.folder, len(self._started), line, environment(**variables))

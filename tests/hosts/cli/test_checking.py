@@ -71,6 +71,23 @@ def test_proposed_triggers_pass_the_check_and_a_missing_one_fails_it(sh, dialect
     assert "not among the triggers" in sh(f"{check} {' '.join(options[1:])}", 1).stdout
 
 
+def test_lists_intervals_one_offs_and_hashed_times(sh):
+    tasks = """
+handler.task("30 8 * * *; 0 17 * * *", name="twice")(print)
+handler.task("@every 90m", name="often")(print)
+handler.task("@at 2099-06-01T09:10", name="once")(print)
+handler.task("H H(0-7) * * *", name="h")(print)
+"""
+    sh.app(tasks)
+    twice, once = problems(sh, "30 8 * * *", "@every 90m", "44 7 * * *")
+    assert "'twice'" in twice and twice.endswith("17:00 UTC.")
+    assert once == "'once' (@at 2099-06-01T09:10) would never run."
+    assert "can't have an H" in sh.refusal("cronroute check jobs --cron 'H * * * *'")
+    proposed = sh.json("cronroute triggers jobs")
+    sh.app(f"handler = CronHandler(driven_by={proposed['driven_by']})" + tasks)
+    assert problems(sh, *proposed["triggers"], code=0) == []
+
+
 def test_a_trigger_for_summer_alone_misses_the_winter(sh):
     sh.app("handler = CronHandler(driven_by=['0 * * * *', '30 0 * * *', '30 1 * * *'])" + TASKS)
     driver, backup, _ = problems(sh, "@hourly", "30 0 * * *")

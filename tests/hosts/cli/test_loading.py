@@ -1,12 +1,12 @@
 import pytest
 
 HELLO = """
-@handler.task
+@handler.task(keep_result=True)
 def hello(ctx):
     return ctx.env
 """
 ISOLATED = """
-@handler.task(isolate=True)
+@handler.task(isolate=True, keep_result=True)
 def where():
     from sibling import WORD
     return [WORD, os.getppid()]

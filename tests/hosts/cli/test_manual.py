@@ -2,12 +2,16 @@ import doctest
 import re
 from pathlib import Path
 
-PAGE = (Path(__file__).parents[3] / "docs" / "cli.md").read_text()
+import pytest
+
+DOCS = Path(__file__).parents[3] / "docs"
 
 
-def test_the_page_can_be_followed_in_an_empty_folder(sh):
-    sh.write("jobs.py", re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
-    sessions = "".join(re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL))
+@pytest.mark.parametrize(("name", "app"), [("cli.md", "jobs.py"), ("operating.md", "nightly.py")])
+def test_the_page_can_be_followed_in_an_empty_folder(sh, name, app):
+    page = (DOCS / name).read_text()
+    sh.write(app, re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    sessions = "".join(re.findall(r"```console\n(.*?)```", page, re.DOTALL))
     steps = re.split(r"^\$ ", sessions, flags=re.MULTILINE)[1:]
     assert steps
     for step in steps:

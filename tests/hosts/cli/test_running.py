@@ -8,14 +8,14 @@ import pytest
 SHOP = """
 print("importing")
 
-@handler.task("0 * * * *")
+@handler.task("0 * * * *", keep_result=True)
 async def fetch(ctx):
     print("fetching")
     ctx.log.info("from the log")
     subprocess.run(["echo", "from a child"])
     return ctx.trigger.payload
 
-@handler.task(after=fetch)
+@handler.task(after=fetch, keep_result=True)
 def publish():
     return object()
 
@@ -60,6 +60,29 @@ def test_json_is_alone_on_stdout(sh):
     assert (run["status"], run["reason"]) == ("failed", "OSError: disk full")
 
 
+def test_a_result_is_printed_only_if_the_task_keeps_it(sh):
+    sh.app("""
+        @handler.task("* * * * * *")
+        def sign_in(): return {"token": "hunter2"}
+
+        @handler.task(after=sign_in, keep_result=True)
+        def count(ctx): return len(ctx.results["sign_in"]["token"])
+    """)
+    process = sh.start("cronroute run jobs --json --store none")
+    for line in ("fire jobs sign_in", "tick jobs --cron '* * * * * *'", "history jobs"):
+        results = {(run["task"], run["result"]) for run in sh.json(f"cronroute {line}")}
+        assert results == {("sign_in", None), ("count", 7)}
+    process.wait_for('"result": 7')
+    assert "hunter2" not in process.text()
+
+
+def test_fire_can_run_the_dependencies_first(sh):
+    sh.app(SHOP.replace("publish():\n    return object()", "publish(ctx): ctx.results['fetch']"))
+    assert sh.outcomes("cronroute fire jobs publish", 1) == {"publish": "failed"}
+    ran = sh.outcomes("cronroute fire jobs publish --upstream")
+    assert ran == {"fetch": "succeeded", "publish": "succeeded"}
+
+
 def test_quiet_prints_only_what_goes_wrong(sh):
     sh.app("@handler.task('0 * * * *')\ndef report(ctx):\n ctx.log.info('hi'); os.environ['KEY']")
     done = sh("cronroute tick jobs -q --at 2026-06-01T09:00", KEY="set")
@@ -100,7 +123,8 @@ def test_a_tick_belongs_to_the_time_before_the_app_is_imported(sh):
     sh.app("""
         imported = time.time()
         time.sleep(0.01)
-        handler.task('* * * * *', name='beat')(lambda ctx: ctx.trigger.at.timestamp() < imported)
+        @handler.task('* * * * *', keep_result=True)
+        def beat(ctx): return ctx.trigger.at.timestamp() < imported
     """)
     assert sh.json("cronroute tick jobs")[0]["result"] is True
 
@@ -119,6 +143,7 @@ def test_a_future_tick_needs_to_leave_no_record(sh):
         ("tick --cron 0 * * * * jobs", "the shell split the expression"),
         ("tick jobs --cron ''", "--cron is empty"),
         ("tick jobs --cron @daily --cron @hourly", "give --cron once"),
+        ("tick jobs --cron 'H * * * *'", "--cron can't have an H"),
         ("tick jobs --cron @daily", "No task has the schedule"),
         ("tick jobs --cron '30 2 * * 1-5'", "unless you give --timezone"),
         ("tick jobs --kubernetes-job '$(JOB)'", "no Job's name"),
@@ -234,6 +259,33 @@ def test_a_signal_cancels_and_records_a_tick_or_a_fire(sh, app, line):
     assert sh.outcomes("cronroute history jobs") == {"slow": "cancelled"}
 
 
+@pytest.mark.parametrize(
+    ("line", "signals"),
+    [
+        ("run jobs --grace 0", 1),
+        ("run jobs --grace 1h", 2),
+        ("tick jobs --cron '* * * * * *'", 1),
+    ],
+)
+def test_a_sync_task_that_was_cut_short_does_not_hold_up_its_successor(sh, line, signals):
+    sh.app(THREAD)
+    process = sh.start(f"cronroute {line}")
+    sh.wait_for_file("began")
+    process.terminate()
+    if signals == 2:
+        process.wait_for("a second signal")
+        process.terminate()
+    process.wait()
+    ended = time.time()
+    sh.write("go")
+    successor = sh.start("cronroute run jobs")
+    successor.wait_for(") succeeded in")
+    *later, cut_short = sh.json("cronroute history jobs -n 1000")
+    assert cut_short["status"] == "cancelled"
+    skipped = [run["scheduled_at"] for run in later if run["status"] == "skipped"]
+    assert [at for at in skipped if datetime.fromisoformat(at).timestamp() > ended + 2] == []
+
+
 def test_fire_fails_while_the_task_runs_elsewhere(sh):
     sh.app(ASYNC)
     sh.start("cronroute fire jobs slow")
@@ -262,6 +314,15 @@ def test_replicas_on_redis_run_each_instant_once(sh, redis_url, namespace):
     assert [replica.wait() for replica in replicas] == [0, 0]
     ran = [row for replica in replicas for row in replica.out.read_text().splitlines()]
     assert len(ran) == len(set(ran)) >= 2
+
+
+def test_an_app_that_configures_logging_does_not_silence_the_command(sh):
+    sh.app("""
+        import logging.config
+        logging.config.dictConfig({"version": 1})
+        handler.task(name="broken")(lambda: 1 / 0)
+    """)
+    assert "Traceback" in sh("cronroute fire jobs broken", 1).stderr
 
 
 def test_an_app_keeps_its_own_logging(sh):

@@ -62,6 +62,19 @@ def test_an_app_keeps_its_own_file_when_the_first_is_deleted(sh):
     assert sh.outcomes(f"cronroute tick blog {TICK}") == SKIPPED
 
 
+@pytest.mark.parametrize("package", ["", "shop/"])
+def test_a_renamed_app_keeps_its_default_store(sh, package):
+    sh.write("shop/__init__.py")
+    sh.app(CLEANUP, f"{package}jobs.py")
+    sh(f"cronroute tick {package}jobs.py {TICK} && mv {package}jobs.py {package}cron.py")
+    assert sh.outcomes(f"cronroute history {package}cron.py") == RAN
+    assert sh.outcomes(f"cronroute tick {package}cron.py {TICK}") == SKIPPED
+    sh(f"sed -i s/handler/scheduler/ {package}cron.py")
+    assert sh.outcomes(f"cronroute tick {package}cron.py {TICK}") == SKIPPED
+    sh.app(CLEANUP, f"{package}blog.py")
+    assert sh.outcomes(f"cronroute tick {package}blog.py {TICK}") == RAN
+
+
 def test_a_file_and_none(sh):
     sh.app(CLEANUP)
     assert [sh.outcomes(f"cronroute tick jobs {TICK} --store None") for _ in "12"] == [RAN, RAN]

@@ -1,5 +1,5 @@
 APP = """
-@handler.task("0 9 * * *", timezone="Asia/Tokyo")
+@handler.task("0 9 * * *", timezone="Asia/Tokyo", keep_result=True)
 def fetch(): return 7
 
 @handler.task(after=fetch, name="発行")
@@ -26,6 +26,20 @@ def test_list(sh):
         ["fetch"],
         None,
     )
+
+
+def test_list_shows_every_form_of_schedule(sh):
+    sh.app("""
+        handler.task(["30 8 * * *", "0 17 * * *"], name="twice", timezone="Europe/Berlin")(print)
+        handler.task("@every 90m", name="often")(print)
+        handler.task("@at 2020-06-01T09:00", name="once")(print)
+        handler.task("H H(0-7) * * *", name="h")(print)
+    """)
+    _, twice, often, once, hashed = sh("cronroute list jobs").stdout.splitlines()
+    assert "30 8 * * *; 0 17 * * *  At 08:30 and 17:00 (Europe/Berlin)" in twice
+    assert "@every 90m" in often and "Every 90 minutes" in often
+    assert "Once, on June 1, 2020 at 09:00" in once and once.endswith("-")
+    assert "44 7 * * *" in hashed and hashed.endswith("07:44 UTC")
 
 
 def test_history_and_its_filters(sh):

@@ -1,0 +1,63 @@
+"""`pause`, `resume` and `forget`. Each names its store, so that a wrong one is noticed."""
+
+import asyncio
+from argparse import Namespace
+
+from cronroute.hosts.cli import output
+from cronroute.hosts.cli.loading import App, load_app
+from cronroute.hosts.cli.storage import load_env_and_store, store_name
+
+
+def pause_command(args: Namespace) -> int:
+    """Stop a task from running on any replica, until it is resumed."""
+    app = load_app_with_task(args)
+
+    async def pause() -> str:
+        env = await load_env_and_store(app, args, create=True, needed_for="pauses")
+        await app.handler.pause(args.task, args.reason, schedule_id=args.schedule_id, env=env)
+        return store_name(app.handler, env)
+
+    return _confirm(args, "Paused", asyncio.run(pause()), paused=True)
+
+
+def resume_command(args: Namespace) -> int:
+    """Let a paused task run again, from its next scheduled time."""
+    app = load_app_with_task(args)
+
+    async def resume() -> str:
+        env = await load_env_and_store(app, args, create=False, needed_for="pauses")
+        await app.handler.resume(args.task, schedule_id=args.schedule_id, env=env)
+        return store_name(app.handler, env)
+
+    return _confirm(args, "Resumed", asyncio.run(resume()), paused=False)
+
+
+def forget_command(args: Namespace) -> int:
+    """Delete all that the store holds about a task that the app no longer has."""
+    output.reserve_stdout()
+    app = load_app(args.app)
+
+    async def forget() -> str:
+        env = await load_env_and_store(app, args, create=False, needed_for="history")
+        await app.handler.forget(args.task, env=env)
+        return store_name(app.handler, env)
+
+    return _confirm(args, "Forgot", asyncio.run(forget()), forgotten=True)
+
+
+def load_app_with_task(args: Namespace) -> App:
+    """Import the app, and refuse a wrong `args.task` before any store is opened."""
+    output.reserve_stdout()
+    app = load_app(args.app)
+    app.handler.view.task(args.task)
+    return app
+
+
+def _confirm(args: Namespace, verb: str, store: str, **facts: object) -> int:
+    schedule_id = getattr(args, "schedule_id", None)
+    if args.json:
+        output.show_json({"task": args.task, "schedule_id": schedule_id, **facts, "store": store})
+    else:
+        part = "" if schedule_id is None else f"the schedule {schedule_id!r} of "
+        output.show(f"{verb} {part}{args.task!r} in {store}.")
+    return output.OK

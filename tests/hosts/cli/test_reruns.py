@@ -1,0 +1,136 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from cronroute import CronHandler, Task, ValidationError
+from cronroute.hosts.cli.instants import Timetable
+
+APP = """
+@handler.task("30 2 * * *", timezone="Europe/Berlin")
+def extract(ctx):
+    assert str(ctx.local_time.date()) != os.environ.get("BAD_DAY"), "no data"
+    while "WAIT" in os.environ:
+        pathlib.Path("began").touch()
+        time.sleep(0.01)
+
+@handler.task(after=extract)
+def load(ctx):
+    ctx.results["extract"]
+    assert "BAD_LOAD" not in os.environ, "disk full"
+
+@handler.task()
+def by_hand(): ...
+"""
+NOW = datetime(2026, 12, 1, 23, 30, tzinfo=UTC)  # 2 December in Berlin
+
+
+def timetable(schedule):
+    tasks = {"first": Task(print, schedule, timezone="Europe/Berlin")}
+    handler = CronHandler({**tasks, "job": Task(print, after="first")}, timezone="Asia/Tokyo")
+    return Timetable.of_task(handler, "job", NOW.timestamp())
+
+
+@pytest.mark.parametrize(
+    ("schedule", "typed", "meant"),
+    [
+        ("30 2 * * *", "2026-06-01", "2026-06-01T02:30:00+02:00"),
+        ("30 2 * * *", " 2026-6-1  2:30 ", "2026-06-01T02:30:00+02:00"),
+        ("30 2 * * *", "2026-06-01t00:30z", "2026-06-01T02:30:00+02:00"),
+        ("30 2 * * *", "Mon 2026-06-01 00:30 UTC", "2026-06-01T02:30:00+02:00"),
+        ("30 2 * * *", "Mon 2026-06-01 09:30 JST", "2026-06-01T02:30:00+02:00"),
+        ("30 2 * * *", "1780273800", "2026-06-01T02:30:00+02:00"),
+        ("30 2 * * *", "Yesterday", "2026-12-01T02:30:00+01:00"),
+        ("0 * * * *", "yesterday 00:00", "2026-12-01T00:00:00+01:00"),
+        ("30 2 * * *", "2026-03-29 02:30", "2026-03-29T03:00:00+02:00"),  # a skipped time
+        ("30 2 * * *", "2026-03-29", "2026-03-29T03:00:00+02:00"),
+        ("30 2 * * *", "2026-10-25 02:30", "2026-10-25T02:30:00+02:00"),  # a repeated one
+        ("30 * * * *", "2026-10-25 02:30 CET", "2026-10-25T02:30:00+01:00"),
+        ("30 23 * * *", "2026-10-25", "2026-10-25T23:30:00+01:00"),  # a day of 25 hours
+    ],
+)
+def test_a_time_is_read_in_the_zone_of_the_task(schedule, typed, meant):
+    assert timetable(schedule).read_run(typed).isoformat() == meant
+
+
+@pytest.mark.parametrize(
+    ("schedule", "typed", "cause"),
+    [
+        ("30 * * * *", "2026-10-25 02:30", '02:30 CEST" or "Sun 2026-10-25 02:30 CET"'),
+        ("0 8,17 * * *", "2026-06-01", '08:00 CEST" or "Mon 2026-06-01 17:00 CEST"'),
+        ("0 8 * * SUN", "2026-06-01", "isn't due on Mon 2026-06-01"),
+        ("0 8 * * *", "2026-06-01 08:00 PST", "not a time"),
+        ("0 8 * * *", "01/06/2026", "not a time"),
+        ("0 8 * * *", "2026-02-30", "not a time"),
+    ],
+)
+def test_an_unclear_time_is_refused_with_the_choices(schedule, typed, cause):
+    with pytest.raises(ValidationError, match=cause):
+        timetable(schedule).read_run(typed)
+
+
+def test_rerun(sh):
+    sh.app(APP)
+    sh("cronroute tick jobs --at 2026-06-01T00:30Z", 1, BAD_DAY="2026-06-01")
+    sh("cronroute rerun jobs extract 2026-06-01", 1, BAD_DAY="2026-06-01")
+    table = sh("cronroute rerun jobs extract 2026-06-01 02:30").stdout
+    assert "Mon 2026-06-01 02:30 CEST  load     rerun  succeeded in" in table
+    assert sh.outcomes("cronroute rerun jobs load 2026-06-01", 1) == {"load": "failed"}
+    runs = sh.json("cronroute rerun jobs load 2026-06-01 --upstream")
+    assert [(run["task"], run["scheduled_at"], run["source"]) for run in runs] == [
+        ("extract", "2026-06-01T00:30:00+00:00", "rerun"),
+        ("load", "2026-06-01T00:30:00+00:00", "rerun"),
+    ]
+
+
+def test_rerun_fails_while_the_task_runs(sh):
+    sh.app(APP)
+    sh.start("cronroute fire jobs extract", WAIT="1")
+    sh.wait_for_file("began")
+    assert "extract" in sh("cronroute rerun jobs extract 2026-06-01", 1).stderr
+
+
+def test_backfill_shows_its_progress_and_continues(sh):
+    sh.app(APP)
+    line = "cronroute backfill jobs extract 2026-03-28 2026-03-31"
+    assert sh(f"{line} --dry-run").stdout.splitlines() == [
+        "Sat 2026-03-28 02:30 CET",
+        "Sun 2026-03-29 03:00 CEST",
+        "Mon 2026-03-30 02:30 CEST",
+    ]
+    assert not (sh.folder / ".cronroute.db").exists()
+    first, second, third, *_, summary = sh(line, 1, BAD_DAY="2026-03-29").stdout.splitlines()
+    assert first.startswith("[1/3] Sat 2026-03-28 02:30 CET  extract  succeeded")
+    assert second.startswith("[2/3]") and second.endswith("no data")
+    assert third.startswith("[3/3]")
+    assert summary.startswith("2 of 3 succeeded, from Sat 2026-03-28 00:00 CET until Tue")
+    assert sh.json(f"{line} --dry-run") == ["2026-03-29T03:00:00+02:00"]
+    assert sh.outcomes(line) == {"extract": "succeeded", "load": "succeeded"}
+    assert sh(line).stdout.startswith("Nothing to run")
+    assert sh(f"{line} -q").stdout == ""
+
+
+def test_backfill_fails_if_a_dependent_does(sh):
+    sh.app(APP)
+    done = sh("cronroute backfill jobs extract 2026-06-01 2026-06-02", 1, BAD_LOAD="1")
+    assert "disk full" in done.stdout and "0 of 1 succeeded" in done.stdout
+    again = sh.outcomes("cronroute backfill jobs load 2026-06-01 2026-06-02 --upstream")
+    assert again["load"] == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("rerun jobs extact 2026-06-01", "Did you mean 'extract'?"),
+        ("rerun jobs extract 2026-06-01T02:31", "2026-06-01T02:30:00+02:00"),
+        ("rerun jobs extract 2099-06-01", "in the future"),
+        ("rerun jobs by_hand 2026-06-01", "has no schedule"),
+        ("backfill jobs extract 2026-06-01 2026-06-01", "END is left out"),
+        ("backfill jobs extract today 2099-01-01", "in the future"),
+        ("backfill jobs extract 2001-01-01 now", "over 1,000"),
+        ("backfill jobs extract 2026-06-01 soon", "END 'soon' is not a time"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_nothing(sh, line, cause):
+    sh.app(APP)
+    assert cause in sh.refusal(f"cronroute {line}")
+    assert sh.stored_rows() == {}
