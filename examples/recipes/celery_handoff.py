@@ -20,4 +20,4 @@ def render_invoices(self, day):
 
 @handler.task("0 3 * * *", idempotent=True, middleware=[with_retry()])
 def invoices(ctx):
-    render_invoices.apply_async([ctx.scheduled_at.date().isoformat()], task_id=ctx.idempotency_key)
+    render_invoices.apply_async([ctx.local_time.date().isoformat()], task_id=ctx.idempotency_key)

@@ -78,6 +78,8 @@ def test_a_log_through_rotation(sh):
     mend(sh)
     assert poll(sh) == ["got 2 ERROR \ufffd", "got ERROR a", "got ERROR a", "got ERROR bc"]
     assert poll(sh) == []
+    sh("cp app.log.1 app.log")
+    assert "start with the same line" in sh("cronroute fire main poll", 1).stdout
 
 
 def test_a_tables_changes_in_order(sh):

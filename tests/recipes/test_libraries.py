@@ -140,6 +140,58 @@ def test_sentry_gets_check_ins_and_one_error_for_all_attempts(sh):
     assert error["exception"]["values"][-1]["value"] == "disk full"
 
 
+def test_sentry_keeps_a_user_and_tags_with_their_own_run(sh):
+    sh.write(
+        "main.py",
+        """
+        import sentry_sdk
+        from sentry_crons import handler
+
+        @handler.task("0 * * * *")
+        def first():
+            sentry_sdk.set_user({"id": "7"})
+            sentry_sdk.set_tag("customer", "acme")
+            raise OSError("first")
+
+        @handler.task(after=first, run_if="failed")
+        def second():
+            raise OSError("second")
+        """,
+    )
+    with sentry_stand_in() as (variables, received):
+        sh("cronroute tick main --at 2026-06-01T01:00Z", 1, **variables)
+    first, second = received("event")
+    assert (first["user"], first["tags"]) == ({"id": "7"}, {"customer": "acme", "task": "first"})
+    assert (second.get("user"), second["tags"]) == (None, {"task": "second"})
+
+
+def test_sentry_gets_a_plain_crontab_line_or_no_schedule(sh):
+    cases = {
+        "CRON_TZ=Europe/Berlin 0 9 * * SATURDAY": ["0 9 * * SAT", "Europe/Berlin"],
+        "0 0 9 * JANUARY *": ["0 9 * 1 *", "UTC"],
+        "30 8 * * *; 0 17 * * *": None,
+        "@every 15m": ["*/15 * * * *", "UTC"],
+        "0 9 * * FRIL": None,
+        "*/5 * * * * *": None,
+        "@every 90m": None,
+        "CRON_TZ=Europe/Berlin @every 2h": None,
+        "CRON_TZ=UTC+02:00 0 9 * * *": None,
+    }
+    sh.write(
+        "main.py",
+        f"""
+        import json
+        from sentry_crons import handler, monitor_config
+
+        for number, text in enumerate({list(cases)}):
+            handler.task(text, name=str(number))(print)
+            config = monitor_config(handler.tasks[str(number)].schedule)
+            print(json.dumps(config and [config["schedule"]["value"], config["timezone"]]))
+        """,
+    )
+    assert list(map(json.loads, sh("python main.py").stdout.splitlines())) == list(cases.values())
+
+
 def test_opentelemetry_spans_nest_and_record_failures(sh):
     sh.write(
         "main.py",
