@@ -177,7 +177,7 @@ class CronHandler(Controls[Env]):
             return await self._run(occurrence, groups, None, chain)
         ledger = replica.ledger
         if on_claimed:
-            ledger = replace(ledger, on_claimed=lambda claims: claims.will_run and on_claimed())
+            ledger = replace(ledger, on_claimed=lambda claims: claims.when_sure_to_run(on_claimed))
         async with replica.sweeping_if_due(occurrence.env):
             return await self._run(occurrence, groups, ledger, chain)
 

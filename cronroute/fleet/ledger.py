@@ -95,6 +95,8 @@ class Claims:
         self._sessions: dict[tuple[int, float], Session] = {}
         self._announcing: list[asyncio.Task[None]] = []
         self._is_exiting = False
+        self._on_sure: Callable[[], object] | None = None
+        self._awaited_locks: set[tuple[str, int]] = set()
 
     async def __aenter__(self) -> dict[str, Ticket]:
         try:
@@ -125,16 +127,26 @@ class Claims:
     def has_one_claim(self) -> bool:
         return len(self.groups) == 1 == len(self.groups[0].claims)
 
-    @property
-    def will_run(self) -> bool:
-        """Whether any task is to run here, and none failed to be claimed."""
-        outcomes = [
-            ticket.refusal() if (ticket := self.tickets.get(job.node.name)) else None
-            for group in self._plan
-            for job in group
-        ]
-        is_turned_away = any(each and (each.deferred or each.error) for each in outcomes)
-        return None in outcomes and not is_turned_away
+    def when_sure_to_run(self, callback: Callable[[], object]) -> None:
+        """Call it once the first tasks hold their keys, unless any task has been turned away."""
+        jobs = [job for group in self._plan for job in group]
+        tickets = (self.tickets.get(job.node.name) for job in jobs)
+        outcomes = [ticket.refusal() if ticket else None for ticket in tickets]
+        if None not in outcomes or any(each and (each.deferred or each.error) for each in outcomes):
+            return
+        self._on_sure = callback
+        self._awaited_locks = {
+            (job.node.name, id(lock))
+            for job, outcome in zip(jobs, outcomes, strict=True)
+            if not (job.after or outcome or job.node.name in self.occurrence.settled)
+            for lock in job.node.stack.locks
+        }
+        self.lock_taken("", None)
+
+    def lock_taken(self, task: str, lock: object) -> None:
+        self._awaited_locks.discard((task, id(lock)))
+        if self._on_sure and not self._awaited_locks:
+            self._on_sure()
 
     def store(self, source: StoreSource) -> Store:
         if id(source) not in self._stores:
