@@ -213,6 +213,8 @@ class CronHandler(Controls[Env]):
             A task that gives the report, failed or not. Keep a reference to it. It is already
             done if nothing will run: the event is a duplicate, say, or the store is down.
         """
+        if not isinstance(event, Event):
+            raise ValidationError(f"accept() takes an Event, not a {type(event).__name__}.")
         claimed = asyncio.Event()
         work = asyncio.create_task(report_of(self._deliver(event, env, on_claimed=claimed.set)))
         work.add_done_callback(lambda _: claimed.set())

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Generator, Iterator, MutableMapping
+from collections.abc import Awaitable, Callable, Generator, MutableMapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from cronroute.core.occurrence import NO_RESULT, Background, Occurrence
-from cronroute.core.stopping import StopFlag, TimeLimit
+from cronroute.core.stopping import StopFlag, TimeLimit, pausing
 from cronroute.core.triggers import Event, Tick
 from cronroute.errors import IsolationError
 from cronroute.runtime.arguments import Duration, seconds
 from cronroute.runtime.clock import HAS_THREADS, clock
-from cronroute.runtime.failures import task_log
+from cronroute.runtime.failures import free_locals, task_log
 from cronroute.runtime.tasks import call_on
 from cronroute.runtime.text import digest
 from cronroute.runtime.user_code import result_of, side_threads, start_in_thread
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     Env = typing_extensions.TypeVar("Env", default=Any)
 else:
     Env = TypeVar("Env")
+
+_NOTHING_TO_PAUSE = nullcontext()
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,6 +202,8 @@ class Context(Generic[Env]):
         """Count another attempt. Returns False, and doesn't, while the last one's thread runs."""
         if self._thread and not self._thread.done():
             return False
+        if self._thread and not self._thread.cancelled() and (error := self._thread.result()[1]):
+            free_locals(error)  # a thread's error is in a cycle with its future
         self.attempt += 1
         vars(self).pop("_flag", None)
         return True
@@ -212,15 +216,9 @@ class Context(Generic[Env]):
         """
         return TimeLimit(self, seconds)
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
+    def waiting(self) -> AbstractContextManager[None]:
         """A `with` block that counts against no time limit, as the run only awaits its turn."""
-        paused = [limit for limit in self._limits if limit.pause()]
-        try:
-            yield
-        finally:
-            for limit in paused:
-                limit.resume()
+        return pausing(self._limits) if self._limits else _NOTHING_TO_PAUSE
 
     async def to_thread(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Like `asyncio.to_thread`, but a call that hangs never keeps the process alive."""

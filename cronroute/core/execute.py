@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import logging
 from collections.abc import Awaitable, Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
@@ -20,12 +21,15 @@ from cronroute.core.occurrence import Occurrence, Once, Outcome, Settled
 from cronroute.core.plan import Group, Job
 from cronroute.core.report import Run, Status, explain
 from cronroute.core.stack import CallNext
-from cronroute.errors import NoFreePlace, ValidationError
+from cronroute.errors import ValidationError
 from cronroute.runtime.clock import clock
+from cronroute.runtime.failures import log
 from cronroute.runtime.places import Place, Places
 from cronroute.runtime.tasks import cancel_and_wait
 
-SUCCEEDED = Status.SUCCEEDED
+# Looking a member up on its enum is slow enough to show in a tick of thousands.
+SUCCEEDED, FAILED, RUNNING = Status.SUCCEEDED, Status.FAILED, Status.RUNNING
+CANCELLED = Status.CANCELLED
 
 
 class Execution:
@@ -45,7 +49,8 @@ class Execution:
         self._jobs_left = len(self._jobs)
         self._failed: set[str] = set()  # or were skipped because a task before them failed
         self._elsewhere: set[str] = set()  # or were skipped because all before them are
-        self._silent: list[str] = []
+        self._silent: set[str] = set()
+        self._logs_successes = log.isEnabledFor(logging.INFO)
         self._cancelled: list[tuple[Context[Any], Run]] = []
         self._ended = self._loop.create_future()
 
@@ -69,7 +74,7 @@ class Execution:
         self._context = copy_context()
         for job in self._jobs:  # the report lists them in this order
             name = job.node.name
-            occurrence.runs[name] = occurrence.new_run(name, Status.RUNNING)
+            occurrence.runs[name] = occurrence.new_run(name, RUNNING)
         for name, outcome in occurrence.settled.items():
             if name not in occurrence.runs:
                 occurrence.runs[name] = occurrence.new_run(name, *outcome[:3])
@@ -91,11 +96,15 @@ class Execution:
         name = job.node.name
         run = self._occurrence.runs[name]
         self._running[name] = ctx = Context(self._occurrence, job.node)
-        ctx.ticket = self._tickets.get(name)
-        ctx._place = self.placed.pop(name, None)
+        outcome = self._occurrence.settled.get(name)
+        if name in self.placed:
+            ctx._place = self.placed.pop(name)
         try:
-            outcome = ctx.ticket.open(ctx) if ctx.ticket else None
-            outcome = outcome or self._occurrence.settled.get(name) or self._blocked(job)
+            if ticket := self._tickets.get(name):
+                ctx.ticket = ticket
+                outcome = ticket.open(ctx) or outcome
+            if outcome is None and job.node.after:
+                outcome = self._blocked(job)
             try:
                 if outcome is None:
                     outcome = await self._call(ctx, run)
@@ -103,7 +112,7 @@ class Execution:
                     self._settle(run, outcome)
             finally:
                 recorded = self._conclude(ctx, run)
-            if run.status is Status.FAILED:
+            if run.status is FAILED:
                 self._failed.add(name)
                 await report_failure(ctx, run)
             if recorded and job.dependents:  # they may need its keys
@@ -114,12 +123,12 @@ class Execution:
     async def _call(self, ctx: Context[Any], run: Run) -> Outcome | None:
         """Take a place, start the ticket, and call the middleware. Fills in `run` if it ran."""
         node, stack = ctx.node, ctx.node.stack
-        ctx._running_in = asyncio.current_task()
+        ctx._running_in = asyncio.current_task(self._loop)
         if node.needs_place:
             ctx._places = self._places
         try:
             if node.needs_place_first:
-                await _take_place_or_leave(ctx)
+                await take_place(ctx)
             if ctx.ticket:
                 await (ctx.ticket.admit(ctx) if stack.start_delay else ctx.ticket.start(ctx))
             run.started_at = datetime.fromtimestamp(self._clock.time(), UTC)
@@ -141,9 +150,9 @@ class Execution:
             if isinstance(error, Settled):
                 return error.outcome
             if isinstance(error, asyncio.CancelledError) and self._ended.cancelled():
-                run.status, run.reason, run.error = Status.CANCELLED, "it was cancelled", error
+                run.status, run.reason, run.error = CANCELLED, "it was cancelled", error
             else:
-                run.status, run.reason, run.error = Status.FAILED, explain(error), error
+                run.status, run.reason, run.error = FAILED, explain(error), error
             if isinstance(error, KeyboardInterrupt):
                 raise
         finally:
@@ -179,7 +188,7 @@ class Execution:
         if outcome.elsewhere and run.task not in self._occurrence.results:
             self._elsewhere.add(run.task)
         if outcome.silent:
-            self._silent.append(run.task)
+            self._silent.add(run.task)
 
     def _conclude(self, ctx: Context[Any], run: Run) -> Awaitable[object] | None:
         """Free its place, and record and log the run."""
@@ -190,9 +199,9 @@ class Execution:
             is_running = ctx._thread is not None and not ctx._thread.done()
             recorded = ctx.ticket.finish(run, _real_ending(ctx, run) if is_running else None)
         del self._running[ctx.task]
-        if run.status is Status.CANCELLED:
+        if run.status is CANCELLED:
             self._cancelled.append((ctx, run))
-        elif not (self._silent and self._silent[-1] == ctx.task):
+        elif (self._logs_successes or run.error) and ctx.task not in self._silent:
             log_run(run, ctx.node.task.keep_result)
         return recorded
 
@@ -219,27 +228,18 @@ class Execution:
         finally:
             for job in self._jobs:
                 run = self._occurrence.runs[job.node.name]
-                if run.status is Status.RUNNING:
+                if run.status is RUNNING:
                     self._running[run.task] = ctx = Context(self._occurrence, job.node)
                     ctx.ticket = self._tickets.get(run.task)
-                    cancelled = Outcome(Status.CANCELLED, "cancelled before it began")
+                    cancelled = Outcome(CANCELLED, "cancelled before it began")
                     self._settle(run, (ctx.ticket and ctx.ticket.open(ctx)) or cancelled)
                     self._conclude(ctx, run)
         await asyncio.gather(*(announce(ctx, run) for ctx, run in self._cancelled))
 
 
-async def _take_place_or_leave(ctx: Context[Any]) -> None:
-    try:
-        await take_place(ctx)
-    except NoFreePlace:
-        if ctx.ticket:  # it is no failure if another replica has taken the task over
-            await ctx.ticket.admit(ctx)
-        raise
-
-
 async def _start_after_delays(ctx: Context[Any], call_next: CallNext) -> Any:
     """Stands inside jitter and lock waits, where the run really begins."""
-    await _take_place_or_leave(ctx)
+    await take_place(ctx)
     if ctx.ticket:
         with ctx.waiting():
             await ctx.ticket.start(ctx)
@@ -266,7 +266,7 @@ def _real_ending(ctx: Context[Any], run: Run) -> Future[Run]:
         if error is None:
             ending.set_result(replace(ended, status=SUCCEEDED, reason=None, result=result))
         else:
-            ending.set_result(replace(ended, status=Status.FAILED, reason=explain(error)))
+            ending.set_result(replace(ended, status=FAILED, reason=explain(error)))
 
     assert ctx._thread
     ctx._thread.add_done_callback(on_end)

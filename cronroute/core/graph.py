@@ -44,11 +44,11 @@ class Graph:
 
     def bind(self, name: str, task: Task) -> Task:
         """The task, with its schedule in its zone and seeded with its name."""
-        if task.schedule is None or (task.schedule.timezone and task.unseeded is None):
+        if task.schedule is None or (task.schedule.timezone and not task.needs_binding):
             return task
         bound = copy(task)
         bound.schedule = bind_schedule(
-            task.unseeded or task.schedule,
+            task.as_given if task.needs_binding and task.as_given else task.schedule,
             timezone=task.timezone,
             default_zone=self._zone,
             seed=name,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from cronroute.core.context import Context
 from cronroute.core.signature import name_of
 from cronroute.core.task import DEFAULT_CATCH_UP, Task
-from cronroute.errors import ValidationError
+from cronroute.errors import NoFreePlace, ValidationError
 from cronroute.runtime.clock import HAS_THREADS, clock
 from cronroute.runtime.django import recover_async_connection
 from cronroute.runtime.places import current_place
@@ -32,14 +32,19 @@ async def invoke(ctx: Context[Any]) -> Any:
     task = ctx.node.task
     try:
         if task.is_async and not task.isolate:
-            return await (_await_in_scopes(task, ctx) if ctx.scopes else task.call(ctx))
-        await take_place(ctx)
+            if ctx.scopes:
+                return await _await_in_scopes(partial(task.call, ctx), ctx)
+            return await task.call(ctx)
+        if ctx._place is None:
+            await take_place(ctx)
         try:
             result = await (_in_child if task.isolate else _in_thread)(task, ctx)
         finally:
             if ctx._places and not ctx._places.limits_all:
                 release_place(ctx)
-        return await result if inspect.isawaitable(result) else result
+        if result is not None and inspect.isawaitable(result):  # it only wrapped an async function
+            return await _await_in_scopes(lambda: result, ctx)
+        return result
     except asyncio.CancelledError:
         ctx.cancelled.set()
         if ctx._stopped_by is not None:
@@ -54,8 +59,14 @@ async def invoke(ctx: Context[Any]) -> Any:
 async def take_place(ctx: Context[Any]) -> None:
     """Wait until the run has a place, if it needs one."""
     if ctx._places and ctx._place is None:
-        with ctx.waiting():
-            ctx._place = await ctx._places.take(ctx.task, ctx.node.catch_up or DEFAULT_CATCH_UP)
+        try:
+            with ctx.waiting():
+                limit = ctx.node.catch_up or DEFAULT_CATCH_UP
+                ctx._place = await ctx._places.take(ctx.task, limit)
+        except NoFreePlace:
+            if ctx.ticket:  # it is no failure if another replica has taken the task over
+                await ctx.ticket.admit(ctx)
+            raise
     if ctx._place:
         current_place.set(ctx._place)
 
@@ -63,7 +74,7 @@ async def take_place(ctx: Context[Any]) -> None:
 def release_place(ctx: Context[Any]) -> None:
     """Give up the run's place. A thread that still runs keeps it until it ends."""
     place, ctx._place = ctx._place, None
-    if place and ctx._thread:
+    if place and ctx._thread and not ctx._thread.done():
         ctx._thread.add_done_callback(lambda _: place.release())
     elif place:
         place.release()
@@ -104,14 +115,14 @@ def _call_in_scopes(task: Task, ctx: Context[Any]) -> Any:
         return task.call(ctx)
 
 
-async def _await_in_scopes(task: Task, ctx: Context[Any]) -> Any:
+async def _await_in_scopes(start: Callable[[], Awaitable[Any]], ctx: Context[Any]) -> Any:
     async with AsyncExitStack() as stack:
         for factory in ctx.scopes:
             if hasattr(scope := factory(), "__aenter__"):
                 await stack.enter_async_context(scope)
             else:
                 stack.enter_context(scope)
-        return await task.call(ctx)
+        return await start()
 
 
 async def _in_child(task: Task, ctx: Context[Any]) -> Any:
@@ -136,12 +147,10 @@ def _child_entry(parts: dict[str, Any], notes: list[str]) -> Any:
     vars(ctx).update((name.removeprefix("ctx."), value) for name, value in members)
     task = Task(fn)
     try:
-        result = _await_in_scopes(task, ctx) if task.is_async else _call_in_scopes(task, ctx)
-        return asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
+        result = task.call(ctx) if task.is_async else _call_in_scopes(task, ctx)
+        if inspect.isawaitable(result):
+            return asyncio.run(_await_in_scopes(lambda: result, ctx))
+        return result
     finally:
         if not ctx.may_retry:
             notes.append("no_retry")
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from datetime import tzinfo
 from types import MappingProxyType
@@ -183,7 +183,7 @@ class Registry:
             if old is None:
                 self.add(name, new)
                 return fn
-            task = _combined(old.task, self._graph.bind(name, new), options)
+            task = _combined(old.task, new, options)
             follows = task.schedule is None and (old.follows or not new.listeners)
             if old.name == name:
                 self._replace(name, task, follows)
@@ -252,9 +252,18 @@ def _combined(lower: Task, upper: Task, options: TaskOptions) -> Task:
     task.after = (*lower.after, *upper.after)
     task.middleware = (*upper.middleware, *lower.middleware)
     task.listeners += upper.listeners
-    task.unseeded = None
-    if upper.schedule is not None and lower.schedule is not None:
-        task.schedule = parse_cron([upper.schedule, lower.schedule])
-    elif upper.schedule is not None:
-        task.schedule = upper.schedule
+    if upper.as_given is not None and lower.as_given is not None:
+        if upper.timezone and lower.timezone:  # this refuses two different zones
+            parse_cron([each for each in (upper.schedule, lower.schedule) if each])
+        task.as_given, task.needs_binding = [*_parts(upper), *_parts(lower)], True
+        task.timezone = upper.timezone or lower.timezone
+    else:
+        scheduled = lower if upper.as_given is None else upper
+        task.schedule, task.as_given = scheduled.schedule, scheduled.as_given
+        task.needs_binding = scheduled.needs_binding
+        task.timezone = scheduled.timezone if task.schedule else upper.timezone or lower.timezone
     return task
+
+
+def _parts(task: Task) -> Sequence[Any]:
+    return task.as_given if isinstance(task.as_given, list | tuple) else [task.as_given]

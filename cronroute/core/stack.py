@@ -44,7 +44,9 @@ class Stack:
         """One function for it all. `after_delays` goes inside the last layer that waits."""
         call, is_placed = innermost, False
         for layer in reversed(self.layers):
-            if _start_delay(layer) and not is_placed:
+            # A lock waits out an overlap that jitter has caused.
+            waits = _start_delay(layer) or (self.start_delay and layer in self.locks)
+            if waits and not is_placed:
                 call, is_placed = _wrap(after_delays, call), True
             call = _wrap(layer, call)
         self.call = call

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -86,3 +87,13 @@ class TimeLimit:
         ):
             # The cause's traceback shows where the task was stuck.
             raise TaskTimeout(f"{ctx.task!r} didn't end within {self._seconds:g} s.") from error
+
+
+@contextmanager
+def pausing(limits: Iterable[TimeLimit]) -> Iterator[None]:
+    paused = [limit for limit in limits if limit.pause()]
+    try:
+        yield
+    finally:
+        for limit in paused:
+            limit.resume()

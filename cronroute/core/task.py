@@ -90,6 +90,7 @@ class Task:
 
     __slots__ = (
         "after",
+        "as_given",
         "catch_up",
         "coalesce",
         "ctx_parameter",
@@ -101,10 +102,10 @@ class Task:
         "keep_result",
         "listeners",
         "middleware",
+        "needs_binding",
         "run_if",
         "schedule",
         "timezone",
-        "unseeded",
     )
 
     def __init__(
@@ -127,10 +128,11 @@ class Task:
         self.is_async = is_async(fn)
         self.timezone = None if timezone is None else resolve_zone(timezone)
         self.schedule: Schedule | None = None
-        self.unseeded = schedule if schedule is not None and needs_seed(schedule) else None
-        """A schedule with `H`, as it was given. The handler seeds it with the task's name."""
+        self.as_given = schedule
+        self.needs_binding = schedule is not None and needs_seed(schedule)
+        """Whether the handler must read `as_given` again, as its name is the seed for `H`."""
         if schedule is not None:
-            seed = None if self.unseeded is None else name_of(fn)
+            seed = name_of(fn) if self.needs_binding else None
             self.schedule = parse_cron(schedule, timezone=timezone, seed=seed)
         self.after = _dependencies(after)
         self.middleware = check_stack(middleware)

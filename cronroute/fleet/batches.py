@@ -4,7 +4,7 @@ Two hundred events in flight then cost a few round trips, and one call at a time
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ class Batch:
         self.steps: list[Step] = []
         self.riders: dict[Rider, None] = {}
         self.callbacks: list[Callable[[Batch], None]] = []
+        self.is_open = True
         self.error: Exception | None = None
         self.done = asyncio.Event()
         self._merged: dict[object, list[Any]] = {}
@@ -32,6 +33,10 @@ class Batch:
             self.steps.append(partial(step, items))
         items.append(item)
 
+    def __await__(self) -> Generator[Any, None, object]:
+        """Wait until it has ended, committed or not."""
+        return self.done.wait().__await__()
+
     async def committed(self) -> None:
         """Wait for it. Raises StoreUnavailable if any number of its steps may not be in."""
         await self.done.wait()
@@ -41,7 +46,7 @@ class Batch:
             raise self.error
 
     def end(self, error: Exception | None) -> None:
-        self.error = error
+        self.error, self.is_open = error, False
         for callback in self.callbacks:
             callback(self)
         self.steps, self.callbacks, self.riders, self._merged = [], [], {}, {}
@@ -59,7 +64,7 @@ class _Queue:
 
     async def _commit_all(self, store: Store) -> None:
         while batch := self.waiting:
-            self.waiting = None
+            self.waiting, batch.is_open = None, False
             try:
                 await Transactions(store, batch.riders).run(batch.steps)
             except Exception as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -13,20 +13,18 @@ from cronroute.core.report import Status
 from cronroute.core.router import Router
 from cronroute.fleet.decision import INTERRUPTED
 from cronroute.fleet.declarations import declared
-from cronroute.fleet.format import Tally, instant_name, name_in_folder, read_state
-from cronroute.fleet.leases import is_held_by_backlog
+from cronroute.fleet.format import Record, Tally, instant_name
 from cronroute.fleet.news import warn_of_data_loss
 from cronroute.fleet.progress import Progress, Watch, with_listing
 from cronroute.fleet.records import settle
 from cronroute.fleet.session import Session
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.clock import clock
-from cronroute.stores.protocol import Change, Scan, Store
+from cronroute.stores.protocol import Change, Store
 
 ON_TIME = 5  # seconds late that an instant may be before it counts as missed
 LONG_ABSENCE = 60  # a task that was removed for longer has missed nothing, even if no tick came
 MOST_REMOVED = 10_000
-BACKLOG_PAGE = 20
 
 
 class Survey:
@@ -51,9 +49,9 @@ class Survey:
         if progress.needs_loading:
             yield from progress.load(change)
         was_known, most = progress.schedule == timing.digest, 0
-        if not node.coalesce:  # each instant that will run needs its record
+        if not node.coalesce:  # each that will run needs its record, and one more to announce
             window = max(progress.seen + 1, math.ceil(until - node.catch_up))
-            most = timing.gap(window, until, 1)[1] if window <= until else 0
+            most = 1 + timing.gap(window, until, 1)[1] if window <= until else 0
         newest = yield from progress.advance(change, timing, self._watch, until, most)
         if newest:
             progress.state = with_listing(change, rows, progress.state, newest)
@@ -80,7 +78,7 @@ class Overdue(NamedTuple):
     """By instant, what to run now."""
     backlogged: list[Node]
     """Tasks with `coalesce=False` that have missed instants."""
-    hopeless: list[Node]
+    hopeless: dict[Node, Tally | None]
     """Tasks whose missed instants will never run, and so are to be announced."""
 
 
@@ -163,7 +161,7 @@ class CatchUp:
             raise
         due: dict[int, dict[str, Node]] = {}
         unfit: set[tuple[int, str]] = set()
-        found = Overdue({}, [], [])
+        found = Overdue({}, [], {})
         with self._router.lock:
             surveys = [each for each in surveys if known.get(each.node.name) is each.node]
             for each in surveys:
@@ -175,7 +173,7 @@ class CatchUp:
             name = each.node.name
             if each.tally and each.node.coalesce and name not in due.get(each.latest or 0, ()):
                 if now - each.tally.last > ON_TIME:
-                    found.hopeless.append(each.node)
+                    found.hopeless[each.node] = each.tally
                 else:  # its own claim may be on its way
                     self.to_recheck.add(name)
         found.groups.update((at, groups_of(members)) for at, members in due.items() if members)
@@ -209,49 +207,22 @@ class CatchUp:
                     queue.append(other)
         due.update((node.name, node) for node in queue)
 
-    def backlog_groups(self, node: Node, instant: int, now: float) -> list[Group]:
-        """The task's group as it was at a missed instant, less the tasks that are past catch_up."""
-        fit: dict[str, Node] = {}
-        for group in self._router.groups_at(instant, [node.bucket] if node.bucket else []):
-            if any(job.node.name == node.name for job in group):
-                for job in group:
-                    if now - instant <= job.node.catch_up and fit.keys() >= set(job.after):
-                        fit[job.node.name] = job.node
-        return groups_of(fit) if node.name in fit else []
 
-
-async def next_in_backlog(
-    store: Store, node: Node, first: int, last: int
-) -> tuple[int | None, bool]:
-    """The oldest of these instants that is yet to run, and whether a backlog's run is going."""
-    rows = declared(node).rows
-    wanted = (Status.MISSED, *(INTERRUPTED if node.task.idempotent else ()))
-
-    def looking(change: Change) -> Steps[tuple[int | None, bool]]:
-        lease, state = yield [rows.lease, rows.state]
-        if (yield from is_held_by_backlog(lease)):
-            return None, True
-        start = max(first, read_state(state).resumed or first)
-        low, high = rows.runs + instant_name(start), rows.runs + instant_name(last + 1)
-        while start <= last and (page := (yield Scan(low, high, BACKLOG_PAGE, False))):
-            for key, record in (yield from settle(Change({}, {}, {}), page)).items():
-                if record.standing in wanted:
-                    return int(name_in_folder(key)), False
-            low = page[-1][0] + "!"
-        return None, False
-
-    return await Transactions(store).result_of(looking)
-
-
-async def give_up_on(session: Session, nodes: Sequence[Node], now: int) -> None:
-    """Turn these tasks' missed instants into the session's news."""
+async def give_up_on(session: Session, tallies: Mapping[Node, Tally | None], now: int) -> None:
+    """Turn these tasks' missed instants into the session's news, unless more have come since."""
 
     def giving_up(node: Node, change: Change) -> Steps[None]:
-        rows = declared(node).rows
+        rows, timing = declared(node).rows, declared(node).timing
         head, state = yield [rows.head, rows.state]
         progress = Progress(rows, head, state, session.store.keep, now, clock().time())
-        if progress.state.missed:
-            progress.hand_over_missed(change, session, caught_up=False)
-            progress.save(change)
+        tally, instant = progress.state.missed, None
+        if tally is None or tallies[node] not in (None, tally):
+            return
+        if not node.coalesce:  # its latest ones have run
+            (row,) = yield [rows.runs + instant_name(tally.first)]
+            has_run = row is not None and Record.read(row).standing != Status.MISSED
+            instant = timing.latest(tally.first - has_run)
+        progress.hand_over_missed(change, session, instant)
+        progress.save(change)
 
-    await session.commit(*(partial(giving_up, node) for node in nodes))
+    await session.commit(*(partial(giving_up, node) for node in tallies))

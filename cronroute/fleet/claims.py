@@ -25,6 +25,7 @@ from cronroute.fleet.transactions import Steps
 from cronroute.runtime.clock import clock
 from cronroute.stores.protocol import Change
 
+SUCCEEDED = Status.SUCCEEDED  # looking it up on its enum shows in a tick of thousands
 RESULT_LIMIT = 2048  # characters of JSON that `keep_result` keeps
 
 
@@ -85,6 +86,8 @@ class Claim(Holder):
         self.node: Node = job.node
         self.rows = declared(job.node).rows
         Holder.__init__(self, session, self.rows.escaped)
+        if not self.rows.schedule:
+            self.lasting_lease = self.rows.lease
         self.needs_own_lease = needs_own_lease
         self.key = ""  # its record's
         self.starts = False
@@ -100,16 +103,17 @@ class Claim(Holder):
         self.final_run: Run | None = None
         """How a thread that outlived the run ended. It prevails, in whatever order writes land."""
 
-    def read_or_recall(self, change: Change, keys: list[str]) -> Steps[list[str | None]]:
-        """These rows. The first time, as its last change left them: a wrong guess only fails."""
+    def recall(self, change: Change, keys: list[str]) -> list[str | None] | None:
+        """Once only: these rows as its last change left them. If they differ, the write fails."""
         last, self.change = self.change, None
-        if last is not None:
-            known = last.expect | last.put
-            if known.keys() >= set(keys):
-                values = [known[key] for key in keys]
-                change.expect.update(zip(keys, values, strict=False))
-                return values
-        return (yield keys)  # type: ignore[no-any-return]
+        if last is None:
+            return None
+        read, written, _ = last
+        try:
+            change.expect.update({k: written[k] if k in written else read[k] for k in keys})
+        except KeyError:
+            return None
+        return list(change.expect.values())
 
     def overlap(self, held: LockHeld) -> Outcome:
         return Outcome(Status.SKIPPED, str(held), held, elsewhere=True, deferred=True)
@@ -225,7 +229,7 @@ class GroupClaim(ABC):
         """Record the run, unless another replica has taken it over since, and free its keys."""
         leases = list(claim.leases) if release else []
         keys = [claim.key, *self.rows_to_finish(claim), *leases]
-        record, *rows = yield from claim.read_or_recall(change, keys)
+        record, *rows = claim.recall(change, keys) or (yield keys)
         run = claim.final_run or run
         if record is not None and self.session.owns(record.split(" ", 2)[1]):
             self.write_ending(change, claim, run, record, rows)
@@ -248,7 +252,7 @@ class GroupClaim(ABC):
         return self.request.writer.ended(
             status_on_record(run),
             self.session.id,
-            None if started is None else (started.timestamp(), run.duration, run.attempts),
+            None if started is None else (started.timestamp(), run.duration or 0, run.attempts),
             run.reason,
             "" if run.result is None else self.result_on_record(claim, run),
         )
@@ -261,7 +265,7 @@ class GroupClaim(ABC):
 
 
 def status_on_record(run: Run) -> Status:
-    return Status.LOST if isinstance(run.error, LockLost) else run.status
+    return Status.LOST if run.error and isinstance(run.error, LockLost) else run.status
 
 
 def paused(pause: Pause) -> Outcome:

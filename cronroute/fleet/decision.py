@@ -28,21 +28,27 @@ class Decision(Enum):
     REFUSE = auto()
 
 
+# Looking a member up on its enum is slow enough to show in a tick of thousands.
+TAKE, CATCH_UP, REPEAT, STAND_BY, REFUSE = Decision
+
+
 def decide(standings: Sequence[Standing], has_place: bool, repeat_since: float | None) -> Decision:
     """`repeat_since` is the earliest claim that may be repeated, or None if none may."""
     taken = []
     missed = 0
     for standing in standings:
         if standing.is_too_old:
-            return Decision.REFUSE
+            return REFUSE
+        if standing.status is None:
+            continue
         if standing.status == Status.MISSED:
             missed += 1
-        elif standing.status is not None:
+        else:
             taken.append(standing)
     if not taken:
-        return Decision.CATCH_UP if missed == len(standings) else Decision.TAKE
+        return CATCH_UP if missed == len(standings) else TAKE
     if len(taken) == len(standings) and all(each.queued == FOR_PLACE for each in taken):
-        return Decision.TAKE if has_place else Decision.STAND_BY
+        return TAKE if has_place else STAND_BY
     may_repeat = (
         repeat_since is not None
         and any(each.status in INTERRUPTED for each in taken)
@@ -50,4 +56,4 @@ def decide(standings: Sequence[Standing], has_place: bool, repeat_since: float |
         and all((each.claimed_at or repeat_since) >= repeat_since for each in taken)
         and not any(each.is_overtaken for each in standings)  # old results never land on new ones
     )
-    return Decision.REPEAT if may_repeat else Decision.REFUSE
+    return REPEAT if may_repeat else REFUSE

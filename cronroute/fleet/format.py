@@ -247,7 +247,8 @@ class Bookmark(NamedTuple):
     claimed: int
     until: int
     succeeded: int | None = None
-    records_ahead: int | None = None  # counted when time first comes back to it
+    records_ahead: int | None = None  # counted when time comes back to it
+    counted_up_to: int | None = None  # the head's `seen` then
 
 
 class Pause(NamedTuple):
@@ -346,6 +347,7 @@ class RecordWriter:
 
     def __init__(self, shared: dict[str, Any]) -> None:
         self._shared = to_json(shared)[1:-1]
+        self._started = "", 0.0, ""
 
     def queued(self, owner: str, waiting_for: str) -> str:
         return f'running {owner} {_QUEUED}{waiting_for}",{self._shared}}}'
@@ -354,21 +356,23 @@ class RecordWriter:
         return f"running {owner} {{{self._shared}}}"
 
     def started(self, owner: str, now: float) -> str:
-        return f'running {owner} {{{self._shared},"started":{now:.6f}}}'
+        """To the millisecond, so that thousands share one text. The record of its end is exact."""
+        if self._started[0] != owner or not 0 <= now - self._started[1] < 0.001:
+            self._started = owner, now, f'running {owner} {{{self._shared},"started":{now:.6f}}}'
+        return self._started[2]
 
     def ended(
         self,
         status: str,
         owner: str,
-        timing: tuple[float, float | None, int] | None,
+        timing: tuple[float, float, int] | None,
         reason: str | None,
         result: str,
     ) -> str:
         """`timing` is its start, duration and attempts. `result` comes from `result_members`."""
         members = self._shared
         if timing:
-            members += f',"started":{timing[0]:.6f},"duration":{timing[1]:.6f}'
-            members += f',"attempts":{timing[2]}'
+            members += ',"started":%.6f,"duration":%.6f,"attempts":%d' % timing  # noqa: UP031
         if reason:
             members += f',"reason":{to_json(reason)}'
         return f"{status} {owner} {{{members}{result}}}"

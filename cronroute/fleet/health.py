@@ -29,7 +29,7 @@ from cronroute.fleet.format import (
     whole_folder,
     write_state,
 )
-from cronroute.fleet.history import MOST_TASKS, Entry, read_entries
+from cronroute.fleet.history import Entry, read_entries
 from cronroute.fleet.progress import Progress
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.clock import clock
@@ -88,7 +88,8 @@ class Health:
 async def read_health(store: Store, nodes: Sequence[Node], grace: float) -> Health:
     view, health, now = Transactions(store), Health(), clock().time()
     found: dict[str, Progress] = {}
-    await view.run([partial(_reading, store, node, now, found) for node in nodes])
+    with_schedules: set[str] = set()
+    await view.run([partial(_reading, store, node, now, found, with_schedules) for node in nodes])
     await view.read([])  # so that even with no tasks, a store that is down isn't healthy
     watched, unnoticed = [], []
     for node in nodes:
@@ -109,8 +110,7 @@ async def read_health(store: Store, nodes: Sequence[Node], grace: float) -> Heal
         health.problems += _failing(ended) if each.name in names else ()
         if is_running:
             health.running.add(each.name)
-    (with_schedules,) = await view.scan([whole_folder(TASKS_WITH_SCHEDULES, MOST_TASKS)])
-    for task in sorted(names.intersection(unescape(name_in_folder(k)) for k, _ in with_schedules)):
+    for task in (node.name for node in watched if node.name in with_schedules):
         health.problems += await _overdue_schedules(view, task, now - grace)
         health.problems += await _failing_schedules(view, task)
     with suppress(StoreUnavailable):  # the reader may not be allowed to write
@@ -119,10 +119,17 @@ async def read_health(store: Store, nodes: Sequence[Node], grace: float) -> Heal
 
 
 def _reading(
-    store: Store, node: Node, now: float, found: dict[str, Progress], _: Change
+    store: Store,
+    node: Node,
+    now: float,
+    found: dict[str, Progress],
+    with_schedules: set[str],
+    _: Change,
 ) -> Steps[None]:
     rows = declared(node).rows
-    head, state = yield [rows.head, rows.state]
+    head, state, has_schedules = yield [rows.head, rows.state, TASKS_WITH_SCHEDULES + rows.escaped]
+    if has_schedules:
+        with_schedules.add(node.name)
     found[node.name] = progress = Progress(rows, head, state, store.keep, math.floor(now), now)
     if progress.seen > now + CLOCK_SKEW:
         yield from progress.load(Change({}, {}, {}))

@@ -13,10 +13,19 @@ from functools import lru_cache, partial
 from cronroute.core.occurrence import Outcome, Settled
 from cronroute.core.plan import Job
 from cronroute.core.report import Run, Status
+from cronroute.core.triggers import Tick
 from cronroute.errors import LockLost, StoreUnavailable
 from cronroute.fleet.batches import Batch
-from cronroute.fleet.claims import Claim, GroupClaim, Request, paused, status_on_record
-from cronroute.fleet.decision import INTERRUPTED, Decision, Standing, decide
+from cronroute.fleet.claims import SUCCEEDED, Claim, GroupClaim, Request, paused, status_on_record
+from cronroute.fleet.decision import (
+    CATCH_UP,
+    INTERRUPTED,
+    REFUSE,
+    REPEAT,
+    STAND_BY,
+    Standing,
+    decide,
+)
 from cronroute.fleet.declarations import declared
 from cronroute.fleet.format import (
     ACTIVE,
@@ -42,6 +51,9 @@ from cronroute.fleet.records import outcome_after, settle
 from cronroute.fleet.session import Session
 from cronroute.fleet.transactions import Steps
 from cronroute.stores.protocol import Change
+
+BEHIND_BACKLOG = object()
+"""As the `detail` of a live instant that has waited for a backlog: later ones wait for it too."""
 
 HANDED_BACK = Outcome(Status.SKIPPED, "it hadn't begun, and was handed back", elsewhere=True)
 OVERTAKEN = Outcome(Status.SKIPPED, "a later instant has started", elsewhere=True)
@@ -77,7 +89,7 @@ class InstantClaim(GroupClaim):
         for claim in self.claims:
             claim.key = claim.rows.runs + request.record_name
             claim.is_live = not request.is_late
-            if request.is_late and not claim.node.coalesce:
+            if not claim.node.coalesce and (request.is_late or request.detail is BEHIND_BACKLOG):
                 claim.label += AS_BACKLOG
 
     @classmethod
@@ -120,7 +132,7 @@ class InstantClaim(GroupClaim):
             )
             self.adjust(claim, progress)
             if progress.needs_loading:
-                yield from progress.load(change)
+                yield from progress.load(change, self._ticked_at)
             progresses.append(progress)
         records: dict[str, Record] = {}
         if any(rows[2::4]):
@@ -135,12 +147,12 @@ class InstantClaim(GroupClaim):
         has_place = self.may_stand_by and self._waits_for != FOR_PLACE
         decision = decide(standings, has_place, self._repeat_since(now) if records else None)
         self._is_busy = bool(records) and any(each.status == Status.RUNNING for each in standings)
-        if decision is Decision.STAND_BY and not self.may_stand_by:
-            decision = Decision.REFUSE
-        elif decision is Decision.CATCH_UP or decision is Decision.REPEAT:
+        if decision is STAND_BY and not self.may_stand_by:
+            decision = REFUSE
+        elif decision is CATCH_UP or decision is REPEAT:
             # Don't reclaim while a lock is held: the run would be skipped.
             self._is_busy = yield from any_held(self._lease_keys())
-            decision = Decision.REFUSE if self._is_busy else decision
+            decision = REFUSE if self._is_busy else decision
 
         # Write.
         for claim in claims:
@@ -148,10 +160,10 @@ class InstantClaim(GroupClaim):
             if claim.leases and not self._is_committed:
                 claim.leases = dict.fromkeys(claim.leases)
         self._is_started = False
-        if decision is Decision.REFUSE:
+        if decision is REFUSE:
             yield from self._refuse(change, claims, records)
-        elif decision is not Decision.STAND_BY:
-            self._is_repeat |= decision is Decision.REPEAT
+        elif decision is not STAND_BY:
+            self._is_repeat |= decision is REPEAT
             yield from self._take(change, claims, starting, records, rows[3::4])
 
     def adjust(self, claim: Claim, progress: Progress) -> None:
@@ -175,9 +187,13 @@ class InstantClaim(GroupClaim):
         if not all(claim.node.task.idempotent for claim in self.claims):
             return None
         window = min(claim.node.catch_up for claim in self.claims)
-        occurrence = self.request.occurrence
-        ticked_at = getattr(occurrence.trigger, "at", occurrence.scheduled_at)
-        return now - window if ticked_at.timestamp() - occurrence.at <= window else None
+        return now - window if self._ticked_at - self.request.occurrence.at <= window else None
+
+    @property
+    def _ticked_at(self) -> float:
+        tick = self.request.occurrence.trigger
+        assert isinstance(tick, Tick)
+        return tick.at.timestamp()
 
     def _lease_keys(self) -> list[str]:
         keys: list[str] = []
@@ -252,7 +268,7 @@ class InstantClaim(GroupClaim):
                 change.put[claim.key] = str(SPLIT_GROUP)
                 yield from self._account(change, claim, progress, True, False)
             elif record and record.status == Status.MISSED and not self._is_busy:
-                progress.hand_over_missed(change, self.session, caught_up=False)
+                self._hand_over_missed(change, claim, progress, False)
                 progress.save(change)
 
     def _account(
@@ -262,8 +278,6 @@ class InstantClaim(GroupClaim):
         instant, timing = int(self.request.occurrence.at), declared(claim.node).timing
         watch = self.request.watches.get(claim.node.name) if self.is_main else None
         was_counted = is_new and instant <= progress.seen
-        if adds_record and self.is_main and instant < progress.seen:
-            yield from progress.fill_to_birth(change, timing)
         yield from progress.advance(change, timing, watch, instant - 1 if self.is_main else None)
         progress.claimed = max(progress.claimed, instant)
         if adds_record:
@@ -272,11 +286,21 @@ class InstantClaim(GroupClaim):
                 name = self.request.record_name
                 progress.state = with_listing(change, claim.rows, progress.state, name)
         if progress.state.missed:
-            progress.hand_over_missed(change, self.session, was_counted)
+            self._hand_over_missed(change, claim, progress, was_counted)
         if progress.needs_trimming:
             change.put.setdefault(claim.key, None)  # so that it isn't dropped: it is written next
             yield from progress.trim(change)
         progress.save(change)
+
+    def _hand_over_missed(
+        self, change: Change, claim: Claim, progress: Progress, is_caught_up: bool
+    ) -> None:
+        if is_caught_up:
+            progress.count_as_caught_up(change)
+        if claim.node.coalesce or claim.rows.schedule:  # else the backlog decides what is left
+            at = int(self.request.occurrence.at)
+            before = declared(claim.node).timing.latest(at - 1) if is_caught_up else None
+            progress.hand_over_missed(change, self.session, before)
 
     def after_commit(self) -> bool:
         found_data_loss = False
@@ -344,7 +368,7 @@ class InstantClaim(GroupClaim):
         keep, now = rows.keep(self.session.store), self.request.clock.time()
         progress = Progress(rows, head, state, keep, instant, now)
         if progress.needs_loading:
-            yield from progress.load(Change({}, {}, {}))
+            yield from progress.load(Change({}, {}, {}), self._ticked_at)
         return OVERTAKEN if progress.claimed > instant else None
 
     def withdraw(self) -> bool:
@@ -366,14 +390,17 @@ class InstantClaim(GroupClaim):
     def write_ending(
         self, change: Change, claim: Claim, run: Run, record: str, rows: list[str | None]
     ) -> None:
-        never_ran = self.is_handed_back or run.status is Status.SKIPPED
-        if self._is_repeat and never_ran and claim.earlier:
+        if (
+            self._is_repeat
+            and claim.earlier
+            and (self.is_handed_back or run.status is Status.SKIPPED)
+        ):
             change.put[claim.key] = str(claim.earlier)
         elif self.is_handed_back:
             hand_back(change, claim.key, claim.rows, rows[0])
         else:
             change.put[claim.key] = self.ended(claim, run)
-        if run.status is Status.SUCCEEDED:
+        if run.status is SUCCEEDED:
             change.put[claim.rows.state] = _after_success(rows[0], int(self.request.occurrence.at))
         elif claim.node.task.idempotent and (
             self.is_handed_back or status_on_record(run) in INTERRUPTED

@@ -31,12 +31,13 @@ AS_RERUN, AS_BACKLOG = "+rerun", "+backlog"
 class Holder:
     """Whoever takes leases: one task's run, or one `acquire_lock` block."""
 
-    __slots__ = ("is_closed", "is_live", "label", "leases", "rival", "session")
+    __slots__ = ("is_closed", "is_live", "label", "lasting_lease", "leases", "rival", "session")
 
     def __init__(self, session: Session, label: str, is_live: bool = False) -> None:
         self.session = session
         self.label = label  # escaped, and unique within the session
         self.is_live = is_live
+        self.lasting_lease = ""  # the row, if any, that stays when it is free
         self.leases: dict[str, Lease | None] = {}  # by row; None if it was only asked for
         self.rival = ""  # the label of whoever had the key that was last refused
         self.is_closed = False
@@ -53,8 +54,9 @@ class Holder:
         `inherit_from` is a session whose unstarted run this one is taking over, lease and all.
         """
         token, owner, label = read_lease(row)
-        is_mine = label == self.label and self.session.owns(owner)
-        is_inherited = label == self.label and owner == inherit_from
+        is_mine = is_inherited = False
+        if label == self.label:
+            is_mine, is_inherited = self.session.owns(owner), owner == inherit_from
         if owner and not is_mine and not is_inherited and (yield [session_key(owner)])[0]:
             self.leases[key], self.rival = None, label
             if self.waits_for_replay:
@@ -80,7 +82,7 @@ class Holder:
             if label == self.label and self.session.owns(owner):
                 change.put[key] = write_lease(token)
                 # Tasks are few, but other keys, and stored schedules, may not be.
-                if key != lease_key(label) or "#" in label:
+                if key != self.lasting_lease:
                     change.ttl[key] = FREE_ROW_TTL
 
     def releasing(self, change: Change) -> Steps[None]:

@@ -165,10 +165,10 @@ class Claims:
         # Every replica asks a group's stores in the same order, and stops at the first refusal.
         is_first = True
         while pending := [shares for shares in pending if shares]:
-            groups = [
-                self._new_group(*shares.pop(0), is_sole=is_first and not shares)
-                for shares in pending
-            ]
+            groups = []
+            for shares in pending:
+                store, jobs = shares.pop(0)
+                groups.append(self._new_group(store, jobs, is_first and not shares))
             await self._commit(groups)
             for shares, claimed in zip(pending, groups, strict=True):
                 while shares and (refusal := claimed.refusal):

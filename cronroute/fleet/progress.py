@@ -89,8 +89,11 @@ class Progress:
         is_ahead = self.seen > self._now and self.seen > self._at
         return is_ahead or (self.state.born is None and self.schedule != NOBODY)
 
-    def load(self, change: Change) -> Steps[None]:
-        """Complete a state that release 0.1 left out, and go back to a bookmark if time has."""
+    def load(self, change: Change, ticked_at: float = NEVER) -> Steps[None]:
+        """Complete a state that release 0.1 left out, and go back to a bookmark if time has.
+
+        `ticked_at` is the time of the tick that catches up on `at`.
+        """
         if self.state.born is None:
             is_ahead = self.seen > self._now + CLOCK_SKEW
             self.state = self.state._replace(
@@ -99,14 +102,16 @@ class Progress:
                 listing=self.state.listing or ACTIVE,
                 succeeded=(yield from self._latest_success(self.seen)),
             )
-        if self.seen > self._now and (bookmark := self._bookmark_for(self._at)):
+        if self.seen > self._now and (
+            bookmark := self._bookmark_for(max(self._at, int(ticked_at)))
+        ):
             others = tuple(each for each in self.state.bookmarks if each != bookmark)
             self.state = self.state._replace(bookmarks=others)
-            is_first_return = bookmark.records_ahead is None
-            if is_first_return:
+            has_just_returned = bookmark.counted_up_to != self.head.seen
+            if has_just_returned:
                 bookmark = yield from self._return_to(change, bookmark)
             self._bookmark, self.seen, self.claimed = bookmark, bookmark.seen, bookmark.claimed
-            if is_first_return:
+            if has_just_returned:
                 self.save(change)
 
     @property
@@ -116,6 +121,15 @@ class Progress:
 
     def _bookmark_for(self, at: int) -> Bookmark | None:
         state, is_far_ahead = self.state, self.seen > self._now + CLOCK_SKEW
+        in_use = [  # work has gone on from these, and by our clock it still does
+            each
+            for each in state.bookmarks
+            if each.records_ahead is not None
+            and each.seen <= self._now + CLOCK_SKEW
+            and max(at, self._now) < each.until
+        ]
+        if in_use:
+            return max(in_use, key=lambda each: each.seen)
         fitting = [
             each
             for each in state.bookmarks
@@ -136,11 +150,13 @@ class Progress:
         """Forget the instants that a wrong clock took for missed, and count the records ahead."""
         ahead = yield whole_folder(self.rows.runs, 2 * self._keep, start=instant_name(self._at + 1))
         future = max(self._at, self._now + CLOCK_SKEW)
+        known = bookmark.counted_up_to or self.head.seen
         mistaken = {
             key: row
             for key, row in ahead
             if Record.read(row).standing == Status.MISSED
-            and future < int(name_in_folder(key)) <= bookmark.until
+            and future < (instant := int(name_in_folder(key)))
+            and not bookmark.until < instant <= known
         }
         change.expect.update(mistaken)
         change.put.update(dict.fromkeys(mistaken))
@@ -150,7 +166,9 @@ class Progress:
             missed=None if state.missed and state.missed.last > future else state.missed,
             since=min(state.since or state.born or self._at, self._at),
         )
-        return bookmark._replace(records_ahead=min(self._keep, len(ahead) - len(mistaken)))
+        return bookmark._replace(
+            records_ahead=len(ahead) - len(mistaken), counted_up_to=self.head.seen
+        )
 
     def _latest_success(self, until: int) -> Steps[int | None]:
         folder = self.rows.runs
@@ -199,8 +217,10 @@ class Progress:
             self.seen = watch.added_again_at
             self._restart(self.seen)
         has_leapt, newest = before != NEVER and self.seen > before, None
-        if missed_until is not None and self.seen < missed_until:
-            most = max(1, min(MISSED_RECORDS, self._keep // 2), min(most, self._keep - 1))
+        if missed_until is None:
+            has_leapt |= self.seen < at - 1 and bool(timing.gap(self.seen + 1, at - 1, 1)[0])
+        elif self.seen < missed_until:
+            most = max(1, min(MISSED_RECORDS, self._keep // 2), min(most, self._keep))
             latest, total = timing.gap(self.seen + 1, missed_until, most)
             has_leapt |= total > 0
             if total and not (self.pause or self.is_muted):
@@ -235,35 +255,30 @@ class Progress:
         wide = sorted(older, key=lambda each: each.until - each.seen)[-WIDE_BOOKMARKS:]
         self.state = self.state._replace(bookmarks=(*wide, *recent))
 
-    def fill_to_birth(self, change: Change, timing: Timing) -> Steps[None]:
-        """A slow clock's first instant comes before a fast one's: leave no hole between them."""
-        born = self.state.born or NEVER
-        if self._bookmark is None and 0 < born - self._at <= CLOCK_SKEW:
-            later = timing.instants(self._at + 1, born)
-            keys = [self.rows.runs + instant_name(instant) for instant in later]
-            for key, row in zip(keys, (yield keys), strict=True):
-                if row is None and self.kept < self._keep:
-                    change.put[key] = str(MISSED)
-                    self.kept += 1
+    def count_as_caught_up(self, change: Change) -> None:
+        """The instant `at` is running after all."""
+        tally = self.state.missed
+        if tally and tally.first <= self._at <= tally.last:
+            self._set_tally(change, tally._replace(total=tally.total - 1))
 
-    def hand_over_missed(self, change: Change, session: Session, caught_up: bool) -> None:
-        """Turn the tally into news, once no instant in it can run any more, other than `at`."""
-        tally, at = self.state.missed, self._at
-        if tally is None:
-            return
-        if caught_up and tally.first <= at <= tally.last:
-            tally = tally._replace(total=tally.total - 1)
-        if at < tally.last and tally.total:
-            self.state = self.state._replace(missed=tally)
-            return
-        self.state = self.state._replace(missed=None)
-        if not self.rows.schedule:
-            change.put[self.rows.recheck] = None
-        if tally.total:
-            instant = tally.first if caught_up and tally.last == at else tally.last
-            key = self.rows.runs + instant_name(instant)
+    def hand_over_missed(
+        self, change: Change, session: Session, instant: int | None = None
+    ) -> None:
+        """Turn the tally into news, unless one of its instants is after `at`, and so may yet run.
+
+        The news names this `instant`, or else the latest.
+        """
+        tally = self.state.missed
+        if tally and tally.last <= self._at:
+            self._set_tally(change, None)
+            key = self.rows.runs + instant_name(tally.last if instant is None else instant)
             session.leave_news(change, key, [News(key, str(MISSED), tally.total)])
             note_failure(change, self.rows)
+
+    def _set_tally(self, change: Change, tally: Tally | None) -> None:
+        self.state = self.state._replace(missed=tally if tally and tally.total else None)
+        if self.state.missed is None and not self.rows.schedule:
+            change.put[self.rows.recheck] = None
 
     @property
     def needs_trimming(self) -> bool:

@@ -180,7 +180,7 @@ class Server:
         if len(on_time) < len(due):  # after a suspend, or a clock step
             self._recheck_all()
         if on_time:
-            self._spawn(self._run_instants(on_time, Overdue({}, [], [])))
+            self._spawn(self._run_instants(on_time, Overdue({}, [], {})))
 
     def _recheck_all(self) -> None:
         self._replica.catch_up.to_recheck.update(node.name for node in self._router.scheduled())

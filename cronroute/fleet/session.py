@@ -59,6 +59,7 @@ class Session:
         self._users_lock = threading.Lock()
         self._batches: dict[Batch, list[Step]] = {}  # each with its steps that mustn't be lost
         self._backlog: list[Future[None]] = []
+        self._latest_batch: Batch | None = None
         self._closing: Batch | None = None
 
     @property
@@ -101,7 +102,9 @@ class Session:
 
     def batch(self) -> Batch:
         """The batch that is committed next. The session stays open until it has ended."""
-        batch = next_batch(self.store, self)
+        if (batch := self._latest_batch) and batch.is_open:
+            return batch
+        self._latest_batch = batch = next_batch(self.store, self)
         if batch not in self._batches:
             self._batches[batch] = []
             batch.riders[self] = None
@@ -227,11 +230,11 @@ class Session:
     async def wait_until_written(self) -> None:
         """Wait until what it was given is in the store, or has had its time."""
         for batch in list(self._batches):
-            await batch.done.wait()
+            await batch
         if self._backlog:  # the process may be about to end
             await asyncio.wait(map(asyncio.wrap_future, self._backlog), timeout=CALL_LIMIT)
         if self._closing:
-            await self._closing.done.wait()
+            await self._closing
 
     def lose(self) -> None:
         """Stop renewing it, and tell whoever depends on it."""

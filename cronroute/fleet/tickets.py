@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Generator
+from collections.abc import Awaitable
 from concurrent.futures import Future
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 from cronroute.core.context import Context
 from cronroute.core.occurrence import Once, Outcome, Settled
 from cronroute.core.report import Run, Status
-from cronroute.fleet.batches import Batch
-from cronroute.fleet.claims import Claim, GroupClaim
+from cronroute.fleet.claims import SUCCEEDED, Claim, GroupClaim
 from cronroute.fleet.instants import HANDED_BACK
 
 if TYPE_CHECKING:
@@ -70,7 +69,7 @@ class Ticket:
             return None
         owner, batch = self.owner, None
         occurrence = owner.occurrence
-        if run.status is not Status.SUCCEEDED:
+        if run.status is not SUCCEEDED:
             self._note_failure(run)
         elif run.task in occurrence.background_work:
             self.held_back = run  # a success on record would hide a failure of that work
@@ -96,7 +95,7 @@ class Ticket:
         if self.ctx is not None:
             self.ctx = None
             owner.ticket_closed()
-        return _Recorded(batch) if batch else None
+        return batch
 
     def _note_failure(self, run: Run) -> None:
         for group, claim in self.claims:
@@ -126,18 +125,6 @@ class Ticket:
         for group, claim in self.claims:
             claim.change = None
             claim.session.record(partial(group.finishing, claim, run, False))
-
-
-class _Recorded:
-    """Awaitable, but no coroutine, since most are never awaited."""
-
-    __slots__ = ("_batch",)
-
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
-
-    def __await__(self) -> Generator[Any, None, object]:
-        return self._batch.done.wait().__await__()
 
 
 def _record_real_ending(group: GroupClaim, claim: Claim, thread: Future[Run]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -18,8 +18,16 @@ from cronroute.core.report import Report, Run, Status
 from cronroute.core.router import Route, Router
 from cronroute.core.triggers import CLOCK_SKEW, Tick
 from cronroute.errors import RecordedError, StoreUnavailable
-from cronroute.fleet.catch_up import CatchUp, Overdue, give_up_on, next_in_backlog
-from cronroute.fleet.format import FAILED_TICKS, instant_name, read_failed_tick, write_failed_tick
+from cronroute.fleet.backlog import Backlog
+from cronroute.fleet.catch_up import CatchUp, Overdue, give_up_on
+from cronroute.fleet.format import (
+    FAILED_TICKS,
+    Tally,
+    instant_name,
+    read_failed_tick,
+    write_failed_tick,
+)
+from cronroute.fleet.instants import BEHIND_BACKLOG
 from cronroute.fleet.ledger import Ledger, RunOccurrence
 from cronroute.fleet.news import announce_news
 from cronroute.fleet.session import DEFAULT_TTL, Session
@@ -31,7 +39,6 @@ from cronroute.runtime.tasks import cancel_and_wait
 from cronroute.runtime.text import new_id
 from cronroute.stores.source import StoreSource, resolve_store
 
-BACKLOG_POLL = 0.25
 FAILED_TICK_TTL = 86400  # platforms retry for up to a day
 
 
@@ -56,7 +63,7 @@ class Replica:
         self.catch_up.apply_changes()
         catches_up = route.previous is not None and self.ledger.store is not None
         async with announcements() as pending:
-            overdue, findings = Overdue({}, [], []), await self.sweep(env, pending, route.instant)
+            overdue, findings = Overdue({}, [], {}), await self.sweep(env, pending, route.instant)
             if catches_up:
                 self._recheck_after_dropped_ticks(route.previous or 0, route.instant)
                 if findings:
@@ -73,8 +80,9 @@ class Replica:
             report = _merged([report, await self._run(others, [], None)])
         if overdue.groups or overdue.backlogged or report.follow_ups:
             await self._remember_failures(report, route.instant, env)
-        if catches_up and findings and findings.failed_tick:
-            report.follow_ups.append(_earlier_failures(findings.failed_tick))
+        if findings and findings.failed_tick:
+            own = None if catches_up else set(_names(route.groups))
+            report.follow_ups.append(_earlier_failures(findings.failed_tick, own))
         return report
 
     async def _beside_stored(
@@ -165,22 +173,24 @@ class Replica:
                 self._note_outage(error)
             else:
                 return overdue
-        return Overdue({}, [], [])
+        return Overdue({}, [], {})
 
     def _note_outage(self, error: StoreUnavailable) -> None:
         if not self._store_is_down:
             log.error("can't look for missed or lost runs, and will try again: %s", error)
         self._store_is_down = True
 
-    async def _give_up_on(self, nodes: list[Node], env: Any, now: int, pending: list[Any]) -> None:
-        if not nodes or self.ledger.store is None:
+    async def _give_up_on(
+        self, tallies: dict[Node, Tally | None], env: Any, now: int, pending: list[Any]
+    ) -> None:
+        if not tallies or self.ledger.store is None:
             return
         session = Session(resolve_store(self.ledger.store, env), new_id(), DEFAULT_TTL)
         try:
-            await give_up_on(session, nodes, now)
+            await give_up_on(session, tallies, now)
             pending += announce_news(session, self.router.graph.nodes, env), session
         except StoreUnavailable:
-            self.catch_up.to_recheck.update(node.name for node in nodes)
+            self.catch_up.to_recheck.update(node.name for node in tallies)
         finally:
             session.leave()
 
@@ -214,7 +224,7 @@ class Replica:
 
         for node in overdue.backlogged:
             if not node.follows:
-                start(self._work_off_backlog(tick, env, node, now))
+                start(self._catch_up_in_order(tick, env, node, now))
         for instant, groups, is_late in parts:
             earlier = {latest[name] for name in _names(groups) if name in latest}
             start(self._run_instant(tick, env, instant, groups, is_late, earlier))
@@ -237,62 +247,50 @@ class Replica:
     ) -> Report:
         if earlier:
             await asyncio.wait(earlier)
-        occurrence, reports = Occurrence.of_instant(tick, instant, env), []
+        occurrence = Occurrence.of_instant(tick, instant, env)
         ledger: Ledger | None = replace(self.ledger, is_late=True) if is_late else self.ledger
+        backlogs: list[Backlog] = []
         if len(groups) == 1 and not is_late and self.ledger.store is not None:
             try:
                 for job in groups[0]:
                     if not (job.node.coalesce or job.node.follows):
-                        reports += await self._run_backlog(tick, env, job.node, instant - 1)
+                        backlogs.append(await self._run_backlog(tick, env, job.node, instant - 1))
             except StoreUnavailable as error:  # it mustn't overtake a backlog that it can't see
                 ledger = None
                 for name in _names(groups):
                     occurrence.settled[name] = Outcome.failure(error)
                     self.catch_up.mark_for_recheck(name)
-        if self.is_stopping and (earlier or reports or not groups[0][0].node.coalesce):
+        reports = [report for backlog in backlogs for report in backlog.reports]
+        if ledger and any(backlog.has_waited for backlog in backlogs):
+            ledger = replace(ledger, detail=BEHIND_BACKLOG)
+        if self.is_stopping and (earlier or backlogs):
             return _merged(reports)
         report = await self._run(occurrence, groups, ledger)
         return _merged([*reports, report]) if reports else report
 
-    async def _work_off_backlog(self, tick: Tick, env: Any, node: Node, now: int) -> Report:
+    async def _catch_up_in_order(self, tick: Tick, env: Any, node: Node, now: int) -> Report:
         try:
-            reports = await self._run_backlog(tick, env, node, now)
+            return _merged((await self._run_backlog(tick, env, node, now)).reports)
         except StoreUnavailable:
             self.catch_up.mark_for_recheck(node.name)
             return Report()
-        if not self.is_stopping:
-            group = [each for each in self.router.graph.downstream(node) if not each.coalesce]
-            async with announcements() as pending:
-                await self._give_up_on(group, env, now, pending)
-        return _merged(reports)
 
-    async def _run_backlog(self, tick: Tick, env: Any, node: Node, until: int) -> list[Report]:
-        """For `coalesce=False`: run each missed instant within `catch_up`, oldest first."""
+    async def _run_backlog(self, tick: Tick, env: Any, node: Node, until: int) -> Backlog:
         assert self.ledger.store is not None
-        store = resolve_store(self.ledger.store, env)
-        (survey,) = await self.catch_up.survey(store, [node], until)
-        first = survey.tally.first if survey.tally else until + 1
-        began, reports = clock().monotonic(), []
-        while not self.is_stopping:
-            now = until + clock().monotonic() - began
-            # Time that its own backlog takes doesn't age the rest, but waiting for a key does.
-            first = max(first, math.ceil(now - node.catch_up))
-            instant, is_going_elsewhere = await next_in_backlog(store, node, first, until)
-            if instant is not None:
-                occurrence = Occurrence.of_instant(tick, instant, env)
-                groups = self.catch_up.backlog_groups(node, instant, now)
-                started = clock().monotonic()
-                report = await self._run(occurrence, groups, replace(self.ledger, is_late=True))
-                began += clock().monotonic() - started
-                reports.append(report)
-                if report or not report.deferred:
-                    first = instant + 1
-                    continue
-                report.deferred = False
-            elif not is_going_elsewhere:
-                break
-            await asyncio.sleep(BACKLOG_POLL)
-        return [report for report in reports if report]
+        store, ledger = resolve_store(self.ledger.store, env), replace(self.ledger, is_late=True)
+
+        def run(instant: int, groups: list[Group]) -> Awaitable[Report]:
+            return self._run(Occurrence.of_instant(tick, instant, env), groups, ledger)
+
+        await self.catch_up.survey(store, [node], until)
+        backlog = Backlog(store, self.router, node, until)
+        await backlog.work_off(run, lambda: self.is_stopping)
+        if backlog.left_over:
+            followers = [each for each in self.router.graph.downstream(node) if each.follows]
+            tallies = {node: backlog.left_over, **dict.fromkeys(followers)}
+            async with announcements() as pending:
+                await self._give_up_on(tallies, env, until, pending)
+        return backlog
 
 
 @asynccontextmanager
@@ -312,12 +310,13 @@ def _names(groups: list[Group]) -> list[str]:
     return [job.node.name for group in groups for job in group]
 
 
-def _earlier_failures(row: str) -> Report:
+def _earlier_failures(row: str, tasks: set[str] | None) -> Report:
     runs = {}
     for task, instant, why in read_failed_tick(row):
         reason = f"an earlier run is on record as failed: {why}"
         at = datetime.fromtimestamp(instant, UTC)
-        runs[task] = Run(task, at, Status.FAILED, reason, error=RecordedError(reason))
+        if tasks is None or task in tasks:
+            runs[task] = Run(task, at, Status.FAILED, reason, error=RecordedError(reason))
     return Report(runs)
 
 

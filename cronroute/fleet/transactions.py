@@ -9,6 +9,7 @@ import asyncio
 import math
 import random
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 from cronroute.errors import CronrouteError, StoreTooNew, StoreUnavailable
@@ -130,17 +131,18 @@ class Transactions:
             if (request := next(generator := step(change), None)) is not None
         ]
         while waiting:
-            requests = [request for _, _, request in waiting]
-            keys = {k: None for each in requests if type(each) is list for k in each}
+            keys = dict.fromkeys(chain.from_iterable(r for _, _, r in waiting if type(r) is list))
             if unread := [key for key in keys if key not in rows] if rows else list(keys):
                 rows.update(zip(unread, await self.read(unread), strict=True))
-            pages = iter(await self.scan([each for each in requests if isinstance(each, Scan)]))
+            pages = iter(await self.scan([r for _, _, r in waiting if type(r) is Scan]))
             current, waiting = waiting, []
             for generator, change, request in current:
                 answer: list[Any]
                 if type(request) is list:
-                    answer = [rows[key] for key in request]
-                    change.expect.update(zip(request, answer, strict=False))
+                    answer, expect = [], change.expect
+                    for key in request:
+                        expect[key] = row = rows[key]
+                        answer.append(row)
                 else:
                     answer = next(pages)
                 try:

@@ -76,9 +76,8 @@ class Places:
 
     async def take(self, task: str, limit: float) -> Place:
         """Wait up to `limit` seconds for a place, or raise NoFreePlace."""
-        loop = asyncio.get_running_loop()
-        turn = loop.create_future()
         place = Place(self, task)
+        turn = asyncio.get_running_loop().create_future()
         with self._lock:
             if len(self._held) < self._size:
                 self._held.add(place)
@@ -86,11 +85,7 @@ class Places:
             self._waiting[place] = turn if HAS_THREADS else None
         try:
             if HAS_THREADS:
-                timer = loop.call_later(limit, _wake, turn)
-                try:
-                    await turn
-                finally:
-                    timer.cancel()
+                await _Deadline.after(limit, turn.get_loop()).wait_for(turn)
             else:
                 await self._poll(place, limit)
             if place not in self._held:
@@ -129,6 +124,40 @@ class Places:
             f"{task!r} waited {limit:g} s to start, but all {self._size} places are held, by"
             f" {names}{more}. Raise concurrency=, or its catch_up= to wait longer."
         )
+
+
+class _Deadline:
+    """One timer for all that give up at about the same time, as a burst has thousands."""
+
+    _latest: _Deadline | None = None
+
+    def __init__(self, when: float, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._turns: set[asyncio.Future[None]] = set()
+        self._timer = loop.call_at(when, self._expire)
+
+    def _expire(self) -> None:
+        for turn in self._turns:
+            _wake(turn)
+
+    @classmethod
+    def after(cls, seconds: float, loop: asyncio.AbstractEventLoop) -> _Deadline:
+        when, latest = loop.time() + seconds, cls._latest
+        if latest and latest._loop is loop and 0 <= when - latest._timer.when() < seconds / 100:
+            return latest
+        cls._latest = latest = cls(when, loop)
+        return latest
+
+    async def wait_for(self, turn: asyncio.Future[None]) -> None:
+        self._turns.add(turn)
+        try:
+            await turn
+        finally:
+            self._turns.remove(turn)
+            if not self._turns:
+                self._timer.cancel()
+                if _Deadline._latest is self:
+                    _Deadline._latest = None
 
 
 def _wake(turn: asyncio.Future[None]) -> None:

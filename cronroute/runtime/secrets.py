@@ -12,7 +12,7 @@ _SECRET_WORD = (
     r"|(?<![a-z])(?:sig|auth|pass)|(?:api|access|secret|private|[_-])key|(?-i:(?<=[a-z])Key))"
     r"s?(?:[_-][a-z0-9]{1,20}){0,2}"
 )
-_VALUE = r"""b?'[^'\n]*'?|b?"[^"\n]*"?|[^\s&'"]*[^\s&'",;)}\]]"""
+_VALUE = r"""b?'[^'\n]*'?|b?"[^"\n]*"?|(?!\[hidden\])[^\s&'"]*[^\s&'",;)}\]]"""
 
 # Each pattern's first group is kept, and the rest of its match is hidden.
 _PATTERNS = (

@@ -115,7 +115,7 @@ async def test_a_steady_tick_with_nothing_due_only_looks_for_lost_runs():
 
 
 @virtual
-async def test_clocks_that_differ_leave_no_hole_at_a_tasks_birth():
+async def test_with_clocks_that_differ_a_new_task_has_still_missed_nothing():
     store = MemoryStore()
 
     async def serve(offset, seconds):
@@ -126,7 +126,7 @@ async def test_clocks_that_differ_leave_no_hole_at_a_tasks_birth():
     await serve(10.5, 1)
     await serve(-4, 1)
     history = await past(CronHandler(store=store), unit=1)
-    assert history == [(8, "succeeded"), (9, "missed"), (10, "missed"), (11, "succeeded")]
+    assert history == [(8, "succeeded"), (11, "succeeded")]
 
 
 @virtual

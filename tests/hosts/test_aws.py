@@ -120,7 +120,7 @@ def test_a_time_that_is_none_is_refused(time):
 
 
 def test_a_rate_is_refused_with_the_cron_to_write():
-    with pytest.raises(InvalidCron, match=r"cron\(\*/5"):
+    with pytest.raises(InvalidCron, match=r"give the rule a cron\("):
         call(CronHandler(), samples.eventbridge_scheduler(cron="rate(5 minutes)"))
 
 

@@ -158,7 +158,7 @@ def passing_over(
         watch = apply_task_pause(progress, states[entry.rows.task], states[node.name], entry.now)
         watch = counting_from(watch, entry.since)
         yield from progress.advance(change, declared(node).timing, watch, entry.now)
-        progress.hand_over_missed(change, session, caught_up=False)
+        progress.hand_over_missed(change, session)
         if progress.needs_trimming:
             yield from progress.trim(change)
         progress.save(change)

@@ -18,6 +18,7 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + time[2] / 1000
 local any_expired = redis.call('ZCOUNT', expiry, '-inf', now) > 0
 local lost, deleted = false, {}
+local byte, SESSION_BYTE = string.byte, string.byte(SESSION)
 
 -- Lua can pass only so many arguments at once. The number is even, to keep pairs together.
 local CHUNK = 4000
@@ -58,7 +59,7 @@ local function fetch(keys)
     local found = redis.call('HMGET', rows, unpack(keys, first, last))
     for i = first, last do
       local value = found[i - first + 1]
-      if value and has_expired(keys[i]) then
+      if value and (any_expired or byte(keys[i]) == SESSION_BYTE) and has_expired(keys[i]) then
         value, deleted[#deleted + 1] = false, keys[i]
       end
       values[i] = value or null
