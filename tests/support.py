@@ -1,16 +1,21 @@
 """What the routing, middleware and ledger tests share."""
 
 import asyncio
+import contextvars
+import copy
 import functools
 import subprocess
 import sys
 import textwrap
+import threading
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
-from cronroute import CronHandler, Task, Tick
+from cronroute import CronHandler, RunIncomplete, Task, Tick, with_error_reporting
 from cronroute.core.report import report_of
-from cronroute.runtime.clock import clock
+from cronroute.runtime.clock import CURRENT_CLOCK, clock
+from cronroute.runtime.threads import join
 from cronroute.stores import MemoryStore
 from cronroute.testing.virtual_time import run_virtual
 
@@ -141,3 +146,188 @@ def script(folder, source, name="app.py"):
 def python(path, *args, **options):
     command = [sys.executable, str(path), *map(str, args)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=path.parent, **options)
+
+
+async def until(**offset):
+    """Sleep until this long after START."""
+    await asyncio.sleep(timedelta(**offset).total_seconds() - clock().monotonic())
+
+
+def block(seconds):
+    """In a Fleet, a sync task's sleep that no cancellation cuts short."""
+    clock().wait(threading.Event(), seconds)
+
+
+def offset_of(moment, unit=60):
+    return (moment - START).total_seconds() / unit
+
+
+def rows_of(store, *prefixes):
+    """A MemoryStore's rows that haven't expired: all, or those whose keys begin like this."""
+    now = clock().monotonic()
+    keys = [key for key in store._rows if key.startswith(prefixes or "")]
+    return {key: value for key in keys if (value := store._value(key, now)) is not None}
+
+
+def leftovers(store):
+    """The rows that only a run in progress should have."""
+    return rows_of(store, "in-flight/", "session:")
+
+
+class Meter(Link):
+    """A link that counts the rows that pass through it."""
+
+    rows = 0
+
+    async def read(self, keys):
+        self.rows += len(keys)
+        return await super().read(keys)
+
+    async def scan(self, scans):
+        pages = await super().scan(scans)
+        self.rows += len(scans) + sum(map(len, pages))
+        return pages
+
+    async def write(self, changes):
+        self.rows += sum(len(change.put) for change in changes)
+        return await super().write(changes)
+
+
+class Call(NamedTuple):
+    """One call of a task's function."""
+
+    task: str
+    minute: float  # of its instant, since START
+    began: float  # in seconds since START
+    replica: "Replica"
+
+
+class Fleet:
+    """Replicas that share a MemoryStore in virtual time, and what they ran and reported."""
+
+    def __init__(self, *, keep=1000, **options):
+        self.store = MemoryStore(keep=keep)
+        self.tasks = {}
+        self.options = options
+        self.replicas = []
+        self.calls = []
+        self.heard = []  # (task, error, seconds since START)
+
+    def add(self, name, schedule=None, *, takes=0, sync=False, fails=False, **options):
+        """Give later replicas a task that notes its calls, and takes this many seconds."""
+
+        def note(ctx):
+            if not ctx.env.is_dead:
+                self.calls.append(Call(ctx.task, offset_of(ctx.scheduled_at), elapsed(), ctx.env))
+
+        def work_in_thread(ctx):
+            note(ctx)
+            block(takes)
+            if fails:
+                raise ValueError("boom")
+
+        async def work(ctx):
+            note(ctx)
+            await asyncio.sleep(takes)
+            if fails:
+                raise ValueError("boom")
+
+        self.tasks[name] = Task(work_in_thread if sync else work, schedule, **options)
+
+    def replica(self, **options):
+        self.replicas.append(Replica(self, **self.options | options))
+        return self.replicas[-1]
+
+    def serve(self, *, grace=30, **options):
+        return self.replica(**options).serve(grace)
+
+    async def stop(self):
+        await asyncio.gather(*(replica.stop() for replica in self.replicas))
+
+    def ran(self, task):
+        """The minutes of the instants that it was called for, in order."""
+        return [call.minute for call in self.calls if call.task == task]
+
+    @property
+    def news(self):
+        """The runs that were announced, as (task, minute, status, count)."""
+        return [
+            (task, offset_of(error.run.scheduled_at), error.run.status, error.count)
+            for task, error, _ in self.heard
+            if isinstance(error, RunIncomplete)
+        ]
+
+    async def past(self, task=None, unit=60):
+        return await past(CronHandler(store=self.store), task, unit)
+
+
+class Replica:
+    """One process, with its own link and wall clock. Its tasks get it as `ctx.env`."""
+
+    def __init__(self, fleet, *, has_store=True, middleware=(), ahead=0, **options):
+        self.link = Link(fleet.store)
+        self.clock = copy.copy(clock())
+        self.clock.offset += ahead
+        self.clock.join = _join_even_if_abandoned
+        self.is_dead = False
+        self._fleet = fleet
+        self._work = []
+        self.handler = self._in_its_time(
+            CronHandler,
+            fleet.tasks,
+            store=self.link if has_store else None,
+            middleware=[with_error_reporting(self._hear), *middleware],
+            **options,
+        )
+
+    async def _hear(self, error, ctx):
+        if not self.is_dead:
+            self._fleet.heard.append((ctx.task, error, elapsed()))
+
+    def _in_its_time(self, fn, *args, **options):
+        context = contextvars.copy_context()
+        context.run(CURRENT_CLOCK.set, self.clock)
+        return context.run(fn, *args, **options)
+
+    def _start(self, work):
+        self._work.append(self._in_its_time(asyncio.create_task, work))
+        return self._work[-1]
+
+    def serve(self, grace=30):
+        self._start(self.handler.serve(self, grace=grace))
+        return self
+
+    def send(self, trigger=None):
+        """Start on a tick or an event. Await the result for its report, failed or not."""
+        return self._start(report_of(self.handler(trigger or self._in_its_time(Tick), self)))
+
+    async def stop(self):
+        """As SIGTERM does."""
+        await asyncio.gather(*map(cancel, self._work))
+
+    async def kill(self):
+        """As SIGKILL does: nothing more reaches the store or the reporter."""
+        self.is_dead = self.link.down = True
+        for _ in range(3):
+            for work in self._work:
+                work.cancel()
+            await asyncio.sleep(0.001)
+        self._work = []
+        # Its retries would go on for an hour, and slow the test.
+        asyncio.get_running_loop().call_later(30, setattr, self.link, "_call", _end_the_caller)
+
+
+async def _end_the_caller(*_):
+    raise asyncio.CancelledError
+
+
+def _join_even_if_abandoned(job):
+    """Virtual time stops counting a thread when its run is cancelled. `block` needs it counted."""
+    if not hasattr(job, "counted"):
+        job.counted = asyncio.get_running_loop().busy_until(join(job))
+    return asyncio.shield(job.counted)
+
+
+def own_link(replica):
+    """For `with_lock` in a Fleet."""
+    return replica.link

@@ -1,9 +1,11 @@
+import asyncio
 import os
 import re
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -156,3 +158,38 @@ def test_it_leaves_no_zombie_where_the_app_adopts_orphans(tmp_path):
     output, _ = python(script(tmp_path, source), stderr=subprocess.STDOUT).communicate()
     assert "True" in output
     assert "No child processes" in output
+
+
+def leaves_a_worker(ctx):
+    """Its worker inherits the pipe to the parent, and keeps it open."""
+    folder, how = ctx.env
+    if not (worker := os.fork()):
+        if "setsid" in how:
+            os.setsid()
+        Path(folder, "forked").touch()
+        time.sleep(120)
+        os._exit(0)
+    Path(folder, "worker").write_text(str(worker))
+    wait_until(Path(folder, "forked").exists, "the worker to start")
+    Path(folder, "ready").touch()
+    if "dies" in how:
+        dies()
+    time.sleep(120)
+
+
+@pytest.mark.parametrize("how", ["dies", "hangs setsid"])
+@real
+async def test_a_worker_that_outlives_it_does_not_hold_up_the_parent(how, tmp_path):
+    async def stop_when_ready(ctx, call_next):
+        call = asyncio.ensure_future(call_next(ctx))
+        while "hangs" in how and not (tmp_path / "ready").exists():
+            await asyncio.sleep(0.01)
+        return await with_timeout(0.01 if "hangs" in how else 100)(ctx, lambda _: call)
+
+    try:
+        async with asyncio.timeout(60):
+            run = await isolated(leaves_a_worker, stop_when_ready, env=(tmp_path, how))
+    finally:
+        if not is_gone(worker := int((tmp_path / "worker").read_text())):
+            os.kill(worker, signal.SIGKILL)
+    assert type(run.error) is (IsolationError if how == "dies" else TaskTimeout)

@@ -2,14 +2,26 @@
 
 import asyncio
 import logging
+import os
 import random
 from collections import Counter
 
 import pytest
 
-from cronroute import CronHandler, Task
+from cronroute import CronHandler, Event, LockLost, RunIncomplete, Task, with_jitter, with_lock
 from cronroute.stores import MemoryStore
-from tests.support import START, Link, cancel, virtual
+from tests.support import (
+    START,
+    Fleet,
+    Link,
+    cancel,
+    elapsed,
+    leftovers,
+    offset_of,
+    own_link,
+    until,
+    virtual,
+)
 
 PERIOD, END = 20, 1200
 
@@ -70,3 +82,151 @@ async def test_the_promises_hold(seed, idempotent, caplog):
     assert {run for run, status in recorded.items() if status == "succeeded"} <= ended
     assert not {run for run, status in recorded.items() if status in ("missed", "skipped")} & ended
     assert Counter(recorded.values())["succeeded"] > 40
+
+
+class Trial:
+    """A seeded mix of options and faults, and a log of what the tasks really did."""
+
+    LENGTH, CALM, RARE = 600, 1200, 300  # seconds: of faults, in all, and between rare instants
+    GROUP = ("a", "b", "join")
+
+    def __init__(self, seed):
+        random.seed(seed)  # for jitter
+        self.chance = chance = random.Random(seed)
+        self.loses_store = chance.random() < 0.5
+        self.idempotent = chance.random() < 0.3
+        self.fleet = Fleet(concurrency=chance.choice([None, 1, 2, 4]))
+        self.began, self.ended, self.running, self.overlaps = Counter(), Counter(), {}, []
+        self.up = []
+
+        def add(name, every=None, middleware=(), **options):
+            jitter = [with_jitter(8)] * (chance.random() < 0.4)
+            schedule = every and f"@every {every}s"
+            options |= {"idempotent": self.idempotent, "middleware": [*jitter, *middleware]}
+            self.fleet.tasks[name] = Task(self.work, schedule, **options)
+
+        coalesce = chance.random() < 0.7
+        add("a", 60, coalesce=coalesce)
+        add("b", 60, coalesce=coalesce)
+        add("join", after=["a", "b"])
+        add("often", 20)
+        add("every", 30, coalesce=False)
+        add("rare", self.RARE)
+        for name in ("key1", "key2"):
+            add(name, 60, [with_lock(own_link, key="key", wait=chance.choice([0, 40]))])
+
+    async def work(self, ctx):
+        is_event = isinstance(ctx.trigger, Event)
+        run = ctx.task, ctx.trigger.id if is_event else offset_of(ctx.scheduled_at, 1)
+        key = run if is_event else ctx.task.rstrip("12")
+        if ctx.env.is_dead:
+            return
+        if key in self.running and not self.running[key].env.is_dead:
+            self.overlaps.append((run, self.running[key], elapsed()))
+        self.began[run] += 1
+        self.running[key] = ctx
+        try:
+            await asyncio.sleep(self.chance.choice([0, 1, 1, 3, 3, 12]))
+            self.ended[run] += 1
+        finally:
+            if self.running.get(key) is ctx:
+                del self.running[key]
+
+    def start_replica(self):
+        replica = self.fleet.replica()
+
+        @replica.handler.on("shop")
+        async def ship(ctx):
+            await self.work(ctx)
+
+        self.up.append(replica.serve(grace=2))
+        return replica
+
+    async def run_one_machine(self):
+        faults = ["stop", "kill", *("down", "hangs", "down_after_write") * self.loses_store]
+        replica = self.start_replica()
+        while elapsed() < self.LENGTH:
+            # Faults come mostly just after an instant, when there is work to lose.
+            await asyncio.sleep(self.chance.choice([20, 60]) - elapsed() % 20)
+            await asyncio.sleep(self.chance.uniform(0.01, 12))
+            fault = self.chance.choice(faults)
+            if fault in ("stop", "kill"):
+                self.up.remove(replica)
+                await getattr(replica, fault)()
+            else:
+                setattr(replica.link, fault, True)
+            await asyncio.sleep(self.chance.uniform(1, 50))
+            if replica in self.up:
+                replica.link.down = replica.link.hangs = replica.link.down_after_write = False
+            else:
+                replica = self.start_replica()
+
+    async def send_until_accepted(self, event):
+        await asyncio.sleep(self.chance.uniform(1, self.LENGTH))
+        while True:
+            if self.up:
+                await asyncio.wait([call := self.chance.choice(self.up).send(event)])
+                if not call.cancelled() and call.result().ok and not call.result().deferred:
+                    return
+            await asyncio.sleep(self.chance.uniform(1, 20))
+
+    async def run(self):
+        events = [Event("shop", "paid", id=n) for n in range(10)] * 3
+        machines = [self.run_one_machine() for _ in range(3)]
+        async with asyncio.timeout(self.CALM):
+            await asyncio.gather(*machines, *map(self.send_until_accepted, events))
+        await until(seconds=self.CALM - 1)
+        await asyncio.gather(*(replica.stop() for replica in self.up))
+        await asyncio.sleep(0.5)
+        runs = await CronHandler(store=self.fleet.store).history(limit=10_000)
+        self.recorded = {
+            (run.task, run.event_id or offset_of(run.scheduled_at, 1)): run.status for run in runs
+        }
+
+    def with_status(self, *statuses):
+        return {run for run, status in self.recorded.items() if status in statuses}
+
+    def group_began(self, run):
+        task, instant = run
+        return any(self.began[name, instant] for name in ((task,), self.GROUP)[task in self.GROUP])
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CRONROUTE_SEEDS", "5"))))
+@virtual
+async def test_the_promises_hold_with_any_mix_of_options(seed, caplog):
+    caplog.set_level(logging.CRITICAL)
+    trial = Trial(seed)
+    await trial.run()
+    fleet, began, ended = trial.fleet, +trial.began, set(trial.ended)
+    assert len(trial.with_status("succeeded")) > 60
+
+    assert trial.overlaps == []
+    twice = [run for run, times in began.items() if times > 1 and run[0] != "ship"]
+    assert trial.idempotent or twice == []
+    assert trial.with_status("succeeded") <= ended
+    assert trial.idempotent or trial.with_status("missed", "skipped") & set(began) == set()
+    assert {run for run in trial.with_status("succeeded") if run[0] == "ship"} == {
+        ("ship", str(n)) for n in range(10)
+    }
+
+    # What never started is not lost. A start whose reply was lost does count as one.
+    missed = trial.with_status("missed")
+    assert [run for run in missed if run[0] in ("rare", "every") and run[1] < 1100] == []
+    if not trial.loses_store:
+        assert [r for r in trial.with_status("lost", "cancelled") if not trial.group_began(r)] == []
+        assert [run for run, times in trial.ended.items() if times > 1 and run[0] == "ship"] == []
+
+    announced, announced_missed = set(), Counter()
+    for task, error, _ in fleet.heard:
+        if isinstance(error, RunIncomplete) and error.run.status == "missed":
+            announced_missed[task] += error.count
+        elif isinstance(error, RunIncomplete):
+            announced.add((task, offset_of(error.run.scheduled_at, 1)))
+        elif isinstance(error, LockLost):
+            announced.add((task, None))
+    unheard = trial.with_status("lost", "cancelled") - announced
+    assert [run for run in unheard if (run[0], None) not in announced] == []
+    assert Counter(task for task, instant in missed if instant < 1100) - announced_missed == {}
+
+    assert trial.with_status("running") == set()
+    assert leftovers(fleet.store) == {}

@@ -1,0 +1,98 @@
+"""`coalesce=False`: every missed instant within `catch_up` runs, oldest first."""
+
+import asyncio
+
+import pytest
+
+from cronroute import CronHandler, Task, ValidationError
+from tests.support import MINUTELY, Fleet, noop, tick, until, virtual
+
+OK = "succeeded"
+FIVE_MINUTELY = "*/5 * * * *"
+
+
+async def after_downtime(minutes, schedule=MINUTELY, *, keep=1000, concurrency=None, **options):
+    """A fleet whose task ran at minute 0, and then had no replica."""
+    fleet = Fleet(keep=keep, concurrency=concurrency)
+    fleet.add("a", schedule, coalesce=False, **options)
+    await fleet.replica().send()
+    await until(minutes=minutes)
+    return fleet
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+@pytest.mark.parametrize(("cron", "now"), [(None, 20), (None, 22), (FIVE_MINUTELY, 20)])
+@virtual
+async def test_a_tick_runs_the_backlog(cron, now, replicas):
+    fleet = await after_downtime(now, FIVE_MINUTELY, takes=3)
+    calls = [fleet.replica().send(tick(cron, minutes=now)) for _ in range(replicas)]
+    runs = [run for report in await asyncio.gather(*calls) for run in report.all_runs()]
+    assert fleet.ran("a") == [0, 5, 10, 15, 20]
+    assert sum(run.status == OK for run in runs) == 4
+    assert fleet.heard == []
+
+
+@pytest.mark.parametrize("mode", ["serve", "tick"])
+@virtual
+async def test_what_is_past_catch_up_is_announced_once(mode):
+    fleet = await after_downtime(62, FIVE_MINUTELY, catch_up="15m")
+    fleet.serve() if mode == "serve" else await fleet.replica().send()
+    await until(minutes=64)
+    assert fleet.ran("a") == [0, 50, 55, 60]
+    assert [(status, count) for _, _, status, count in fleet.news] == [("missed", 9)]
+
+
+@virtual
+async def test_a_failure_does_not_stop_it():
+    fleet = await after_downtime(3, fails=True)
+    report = await fleet.replica().send()
+    assert fleet.ran("a") == [0, 1, 2, 3]
+    assert len(report.failures) == 3
+
+
+@virtual
+async def test_dependents_follow_each_instant_and_other_tasks_do_not_wait():
+    fleet = Fleet()
+    fleet.add("a", MINUTELY, coalesce=False, takes=25)
+    fleet.add("b", after="a", takes=1)
+    fleet.add("other", MINUTELY)
+    await fleet.replica().send()
+    await until(minutes=4.5)
+    for _ in range(3):
+        fleet.serve()
+    await until(minutes=8.9)
+    assert fleet.ran("a") == fleet.ran("b") == list(range(9))
+    others = [(call.minute, call.began) for call in fleet.calls if call.task == "other"]
+    assert others[1:] == [(4, 270), (5, 300), (6, 360), (7, 420), (8, 480)]
+    assert [task for task, *_ in fleet.news] == ["other"]
+
+
+@pytest.mark.parametrize(("ending", "bad"), [("stop", []), ("kill", [("a", 2, "lost", 1)])])
+@virtual
+async def test_another_replica_goes_on_with_it(ending, bad):
+    fleet = await after_downtime(6.5, takes=10)
+    first = fleet.serve()
+    await asyncio.sleep(15)
+    fleet.serve()
+    await getattr(first, ending)()
+    await until(minutes=12.5)
+    assert fleet.ran("a") == list(range(13))
+    assert fleet.news == bad
+
+
+@virtual
+async def test_instants_that_pass_while_the_store_is_down_run_when_it_is_back():
+    fleet = await after_downtime(0.5)
+    replica = fleet.serve()
+    await until(minutes=1.5)
+    replica.link.down = True
+    await until(minutes=5.5)
+    replica.link.down = False
+    await until(minutes=7.5)
+    assert fleet.ran("a") == list(range(8))
+
+
+def test_a_follower_cannot_ask_for_it_alone():
+    tasks = {"a": Task(noop, MINUTELY), "b": Task(noop, after="a", coalesce=False)}
+    with pytest.raises(ValidationError, match="task that has the schedule"):
+        CronHandler(tasks)

@@ -1,0 +1,125 @@
+"""Nothing costs more than its job. Cost is counted in calls and rows."""
+
+import asyncio
+import logging
+
+import pytest
+
+from cronroute import CronHandler, Event, Task
+from cronroute.stores import MemoryStore
+from tests.support import (
+    MINUTELY,
+    Meter,
+    noop,
+    rows_of,
+    serving,
+    sleeper,
+    tick,
+    until,
+    virtual,
+)
+
+
+async def cost(meter, work):
+    meter.rows = meter.calls = 0
+    await work
+    return meter.rows, meter.calls
+
+
+async def serve_for(handler, seconds):
+    async with serving(handler):
+        await asyncio.sleep(seconds)
+
+
+@pytest.mark.parametrize("mode", ["serve", "tick", "tick with cron"])
+def test_a_day_down_costs_about_as_much_as_three_minutes(mode, caplog):
+    caplog.set_level(logging.CRITICAL)
+    costs = {}
+
+    @virtual
+    async def come_back_after(minutes):
+        meter, tasks = Meter(), {f"t{n}": Task(noop, MINUTELY) for n in range(50)}
+        await CronHandler(tasks, store=meter)(tick())
+        await until(minutes=minutes + 0.5)
+        handler = CronHandler(tasks, store=meter)
+        wake_up = tick(MINUTELY if "cron" in mode else None, minutes=minutes)
+        work = serve_for(handler, 5) if mode == "serve" else handler(wake_up)
+        costs[minutes] = await cost(meter, work)
+        assert len(await handler.history(status="succeeded", limit=1000)) == 100
+
+    for minutes in (3, 1440, 365 * 1440):
+        come_back_after(minutes)
+    assert costs[1440] == costs[365 * 1440]
+    assert costs[1440][0] < 1.6 * costs[3][0]
+    assert costs[1440][1] <= costs[3][1] + 2
+
+
+@virtual
+async def test_a_claim_costs_the_same_however_many_events_are_in_flight():
+    meter = Meter(MemoryStore(keep=20))
+    handler = CronHandler(store=meter)
+    handler.on("shop", task="ship")(sleeper(5))
+    running, costs = [], []
+    for n in range(400):
+        meter.rows = 0
+        running.append(asyncio.create_task(handler(Event("shop", "paid", id=n))))
+        await asyncio.sleep(0.001)
+        costs.append(meter.rows)
+    assert sum(costs[-50:]) <= 1.2 * sum(costs[50:100])
+    await asyncio.gather(*running)
+    for n in range(400, 500):
+        await handler(Event("shop", "paid", id=n))
+    assert len(await handler.history("ship", limit=1000)) == 20
+
+
+@virtual
+async def test_a_burst_of_events_shares_its_calls():
+    handler = CronHandler(store=(meter := Meter()))
+    handler.on("shop", task="ship")(sleeper(1))
+    burst = asyncio.gather(*(handler(Event("shop", "paid", id=n)) for n in range(200)))
+    _, calls = await cost(meter, burst)
+    assert calls < 30
+
+
+@pytest.mark.parametrize("runs_each", [1, 2])
+@virtual
+async def test_history_costs_what_it_returns_however_many_tasks_are_gone(runs_each):
+    meter, rows, minute = Meter(), [], 0
+    for count in (150, 600):
+        tasks = {f"t{count}-{n}": Task(noop, MINUTELY) for n in range(count)}
+        for _ in range(runs_each):
+            await until(minutes=(minute := minute + 1))
+            await CronHandler(tasks, store=meter)(tick(minutes=minute))
+        reader = CronHandler({"stays": Task(noop, MINUTELY)}, store=meter)
+        await until(minutes=(minute := minute + 1))
+        await reader(tick(minutes=minute))
+        if runs_each > 1:  # the first look finds out that they are gone
+            await reader.history(limit=10)
+        rows.append((await cost(meter, reader.history(limit=10)))[0])
+        assert len(await reader.history(limit=10)) == 10
+    assert rows[1] <= 1.2 * rows[0] < 300
+
+
+@virtual
+async def test_the_store_stops_growing():
+    store = MemoryStore(keep=5)
+    handler = CronHandler({"a": Task(noop, MINUTELY), "b": Task(noop, after="a")}, store=store)
+    handler.on("shop", task="ship")(sleeper(1))
+    sizes = []
+    for day in range(12):
+        await until(days=day)
+        for n in range(10):
+            await handler(Event("shop", "paid"))
+            await handler.fire("a")
+            await until(days=day, minutes=n + 1)
+            await handler(tick(days=day, minutes=n + 1))
+        sizes.append(len(rows_of(store)))
+    assert sizes[-1] == sizes[6]
+
+
+class Big:
+    pass
+
+
+async def ignore(error, ctx):
+    pass
