@@ -88,17 +88,18 @@ class PostgresStore:
 
     def _write(self, changes: Sequence[Change]) -> list[int]:
         """Return the numbers of the changes that were refused."""
-        expectations: list[object] = []
-        puts: list[object] = []
-        keys: set[str] = set()
+        rows: dict[str, object] = {}
+        items: list[object] = []
         for number, (expect, put, ttl) in enumerate(changes):
-            expectations += [(key, value, number) for key, value in expect.items()]
-            puts += [(key, value, number, ttl.get(key)) for key, value in put.items()]
-            keys.update(expect, put)
+            for key in expect | put:
+                rows[key] = key, put.get(key), ttl.get(key)
+                items.append(
+                    (key, number, expect.get(key, False), put.get(key, False), ttl.get(key))
+                )
         arguments = {
-            "keys": sorted(keys),  # every writer locks in this order, so none deadlocks
-            "expectations": expectations,
-            "puts": puts,
+            # Every writer locks in this order, so none deadlocks.
+            "rows": [rows[key] for key in sorted(rows)],
+            "items": items,
             "purge_limit": purge_limit(changes),
         }
         while (refused := self._run(queries.WRITE, **arguments)) is None:

@@ -33,6 +33,8 @@ SET LOCAL statement_timeout = '4s';
 SET LOCAL enable_seqscan = off;
 SET LOCAL enable_bitmapscan = off;
 SET LOCAL enable_sort = off;
+SET LOCAL enable_hashjoin = off;
+SET LOCAL enable_mergejoin = off;
 SET LOCAL jit = off;
 """
 
@@ -73,43 +75,50 @@ SELECT json_agg(CASE WHEN (scan->3)::boolean THEN {_page("DESC")} ELSE {_page("A
 FROM jsonb_array_elements(%(items)s) AS scan
 """
 
-# Lock every row that is expected or put. An absent row can't be locked, so a placeholder with no
-# value is inserted, which makes other writers of that key wait. "WHERE false" locks but doesn't
-# update.
+# Lock every row that is expected or put. An absent row can't be locked, so it is inserted, which
+# makes other writers of that key wait. It gets the value that it is to have, if any, so that a new
+# row is written only once. "WHERE false" locks but doesn't update. An item is [key, value, ttl].
 _LOCK = f"""
-INSERT INTO cronroute (namespace, key, key_digest, key_rest)
-SELECT {_key_columns("touched")} FROM json_array_elements_text(%(keys)s) AS touched
+INSERT INTO cronroute (namespace, key, key_digest, key_rest, value, expires)
+SELECT {_key_columns("item->>0")}, item->>1, {_NOW} + (item->>2)::double precision
+FROM jsonb_array_elements(%(rows)s) AS item
 ON CONFLICT (namespace, key, key_digest) DO UPDATE SET value = NULL WHERE false;
 """
 
-# An item is [key, value, the change's number], and a put's has its ttl after those.
+# An item is [key, the change's number, what it expects, what it puts, ttl], with `false` where it
+# has no such part. Locking a row sets its xmax, so the rows with none are those just inserted.
 _CHECK_AND_PUT = f"""
-WITH refused AS (
-    SELECT (item->2)::integer AS number FROM jsonb_array_elements(%(expectations)s) AS item
-    WHERE item->>1 IS DISTINCT FROM (SELECT value FROM {_row_of("item->>0")} AND {_ALIVE})
-), made AS (
-    INSERT INTO cronroute (namespace, key, key_digest, key_rest, value, expires)
-    SELECT {_key_columns("item->>0")}, item->>1, {_NOW} + (item->>3)::double precision
-    FROM jsonb_array_elements(%(puts)s) AS item
-    WHERE (item->2)::integer NOT IN (SELECT number FROM refused)
-    ON CONFLICT (namespace, key, key_digest)
-        DO UPDATE SET value = excluded.value, expires = excluded.expires
+WITH found AS MATERIALIZED (
+    SELECT stored.place, stored.is_new, (item->1)::integer AS number,
+        item->2 <> 'false' AND item->>2 IS DISTINCT FROM stored.value AS is_unexpected,
+        item->3 <> 'false' AS is_put, item->>3 AS value, (item->>4)::double precision AS ttl
+    FROM jsonb_array_elements(%(items)s) AS item, LATERAL (
+        SELECT ctid AS place, xmax = 0 AS is_new,
+            CASE WHEN NOT xmax = 0 AND {_ALIVE} THEN value END AS value
+        FROM {_row_of("item->>0")} LIMIT 1
+    ) AS stored
+), refused AS MATERIALIZED (
+    SELECT DISTINCT number FROM found WHERE is_unexpected
+), decided AS (
+    SELECT *, is_put AND number NOT IN (SELECT number FROM refused) AS is_made FROM found
+), updated AS (
+    UPDATE cronroute SET value = decided.value, expires = {_NOW} + ttl FROM decided
+    WHERE ctid = place AND is_made AND NOT is_new AND decided.value IS NOT NULL
+), deleted AS (
+    DELETE FROM cronroute WHERE ctid = ANY (ARRAY(
+        SELECT place FROM decided WHERE CASE WHEN is_made THEN value IS NULL ELSE is_new END
+    ))
 )
-SELECT coalesce(json_agg(DISTINCT number), '[]') FROM refused;
+SELECT coalesce(json_agg(number), '[]') FROM refused;
 """
 
-# Delete the rows that were left with no value, and some that have expired. This comes last and
-# skips locked rows, so it never waits for another writer.
-_CLEAN_UP = f"""
-DELETE FROM cronroute WHERE ctid = ANY (
-    ARRAY(
-        SELECT (SELECT ctid FROM {_row_of("touched")} AND value IS NULL)
-        FROM json_array_elements_text(%(keys)s) AS touched
-    ) || ARRAY(
-        SELECT ctid FROM cronroute WHERE namespace = %(namespace)s AND expires <= {_NOW}
-        ORDER BY expires LIMIT %(purge_limit)s FOR UPDATE SKIP LOCKED
-    )
-);
+# Delete some rows that have expired. This comes last and skips locked rows, so it never waits for
+# another writer.
+_PURGE = f"""
+DELETE FROM cronroute WHERE ctid = ANY (ARRAY(
+    SELECT ctid FROM cronroute WHERE namespace = %(namespace)s AND expires <= {_NOW}
+    ORDER BY expires LIMIT %(purge_limit)s FOR UPDATE SKIP LOCKED
+));
 """
 
-WRITE = _SETTINGS + _LOCK + _CHECK_AND_PUT + _CLEAN_UP
+WRITE = _SETTINGS + _LOCK + _CHECK_AND_PUT + _PURGE
