@@ -1,6 +1,8 @@
 """Schedules that live in the store."""
 
 import asyncio
+import json
+import threading
 from collections import Counter
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
@@ -14,8 +16,10 @@ from cronroute import (
     Tick,
     TickFailed,
     ValidationError,
+    parse_cron,
     with_error_reporting,
     with_jitter,
+    with_lock,
 )
 from cronroute.runtime.clock import clock
 from cronroute.stores import KVStore, MemoryStore, PostgresStore, RedisStore, SQLiteStore
@@ -133,6 +137,9 @@ async def test_the_id_seeds_a_hashed_time():
         ({"payload": {1, 2}}, ValidationError, "must be JSON"),
         ({"payload": float("nan")}, ValidationError, "must be JSON"),
         ({"payload": "x" * 65536}, ValidationError, "64 KB"),
+        ({"payload": {"a": [{7: "x"}]}}, ValidationError, "keys .* must be text"),
+        ({"payload": {None: 1}}, ValidationError, "keys .* must be text"),
+        ({"payload": json.loads("[" * 101 + "]" * 101)}, ValidationError, "nested"),
         ({"zone": "UTC"}, ValidationError, "Schedule 2 must be"),
     ],
 )
@@ -414,6 +421,204 @@ async def test_no_cost_depends_on_how_many_there_are():
         await handler.schedules.list("work", limit=10)
         costs.append((meter.calls, meter.rows))
     assert costs[0] == costs[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "dialect"),
+    [("0 0 */2 * MON", "crontab"), ("0 0 9 ? * 2#1", "quartz"), ("0 9 ? * 1 *", "aws")],
+)
+@virtual
+async def test_a_schedule_in_another_dialect_keeps_its_meaning(text, dialect):
+    app, schedule = App(), parse_cron(text, dialect=dialect, timezone="Asia/Tokyo")
+    await app.put("a", schedule)
+    assert (await app.schedules.get("work", "a")).schedule == schedule
+
+
+@virtual
+async def test_one_that_cannot_be_read_holds_up_no_other(caplog):
+    app = App()
+    await app.put("a", timezone="Asia/Tokyo")
+    await app.put("b")
+    rows = app.store._rows
+    rows["schedules:work/a"] = rows["schedules:work/a"].replace("Asia/Tokyo", "Mars/Olympus")
+    async with serving(app.replica(link := Link(app.store))):
+        await minutes(3.5)
+    assert app.ran == [("b", 1), ("b", 2), ("b", 3)]
+    assert caplog.text.count("can't read the schedule 'a'") == 1
+    assert link.calls < 4 * 210
+    assert [(p.kind, p.schedule_id) for p in (await app.admin.health()).problems] == [
+        ("overdue", "a")
+    ]
+
+
+@virtual
+async def test_concurrency_is_used_in_full_and_a_busy_replica_leaves_the_rest():
+    app = App(seconds=100, concurrency=200)
+    await app.schedules.put_many("work", [{"id": n, "schedule": at(seconds=5)} for n in range(600)])
+    async with serving(app.replica()):
+        await asyncio.sleep(10)
+        assert len(app.ran) == 200
+        async with serving(app.replica()):
+            await asyncio.sleep(5)
+            assert len(app.ran) == 400
+            await minutes(5)
+    assert sorted(int(id) for id, _ in app.ran) == list(range(600))
+
+
+@virtual
+async def test_waiting_for_a_place_makes_none_late_and_holds_up_no_other_task():
+    release, ran = threading.Event(), []
+
+    async def quick():
+        ran.append("quick")
+        release.set()
+
+    def blocking(ctx):
+        release.wait(10)
+        ran.append(ctx.schedule_id)
+
+    handler = CronHandler({"blocking": Task(blocking), "quick": Task(quick)}, store=MemoryStore())
+    once = [{"id": n, "schedule": at(seconds=1)} for n in range(100)]
+    await handler.schedules.put_many("blocking", once)
+    await handler.schedules.put("quick", "a", at(seconds=1))
+    app = App(seconds=1, concurrency=2, catch_up=0)
+    await app.schedules.put_many("work", once)
+    await app.put("meanwhile", at(seconds=3))
+    async with serving(handler), serving(app.replica()):
+        await minutes(2)
+    assert (ran[0], len(ran), len(app.ran), app.heard) == ("quick", 101, 101, [])
+
+
+@virtual
+async def test_a_backlog_that_reaches_the_present_skips_nothing():
+    app = App(seconds=0.4, coalesce=False)
+    await app.put("a", "* * * * * *")
+    await asyncio.sleep(4.9)
+    async with serving(app.replica()):
+        await asyncio.sleep(5.6)
+    assert await app.past("a") == [(n / 60, OK) for n in range(1, 11)]
+
+
+@virtual
+async def test_a_store_that_takes_no_writes_is_not_reported_each_second():
+    class Full(Link):
+        is_full = True
+
+        async def write(self, changes):
+            if self.is_full:
+                raise OSError("disk full")
+            return await super().write(changes)
+
+    app = App()
+    await app.put("a", at(seconds=1))
+    async with serving(app.replica(link := Full(app.store))):
+        await minutes(1)
+        link.is_full = False
+        await asyncio.sleep(5)
+    assert (len(app.heard), await app.past("a")) == (1, [(1 / 60, OK)])
+
+
+@pytest.mark.parametrize("waits_for", ["a place", "jitter"])
+@virtual
+async def test_delete_then_put_while_a_run_waits_runs_the_new_one_once(waits_for):
+    options = {"concurrency": 1} if waits_for == "a place" else {"middleware": [with_jitter(900)]}
+    app = App(seconds=10, **options)
+    for id in "ab":
+        await app.put(id, at(seconds=1), payload="old")
+    async with serving(app.replica()):
+        await asyncio.sleep(1.01)
+        assert "b" not in dict(app.ran)
+        await app.schedules.delete("work", "b")
+        await app.put("b", at(seconds=1), payload="new")
+        await minutes(20)
+    assert [c.trigger.payload for c in app.contexts if c.schedule_id == "b"] == ["new"]
+    assert await app.past("b") == [(1 / 60, OK)]
+
+
+@virtual
+async def test_delete_then_put_after_a_wrong_clock_runs_and_repeats_nothing():
+    app = App(follower=True)
+    await app.put("a")
+    async with serving(app.replica()):
+        await minutes(1.5)
+        clock().offset += 600
+        await asyncio.sleep(3)
+        clock().offset -= 600
+        await minutes(1)
+        await app.schedules.delete("work", "a")
+        await app.put("a")
+        await minutes(11)
+    assert sorted(minute for _, minute in app.ran) == list(range(1, 14))
+
+
+@virtual
+async def test_a_past_one_off_that_is_put_after_a_resume_runs():
+    app = App(follower=True)
+    await app.admin.pause("work")
+    await app.put("during", at(minutes=1))
+    await minutes(5)
+    await app.admin.resume("work")
+    await app.put("after", at(minutes=1))
+    await app.admin(Tick())
+    assert await app.past("after", "then") == [(1, OK)]
+    assert await app.past("during") == [(1, "skipped")]
+
+
+@virtual
+async def test_a_paused_schedules_follower_misses_nothing_in_an_outage():
+    app = App(follower=True)
+    await app.put("a")
+    await app.admin.pause("work", schedule_id="a")
+    await minutes(10)
+    await app.admin(Tick())
+    assert (await app.past("a", "then"), app.heard) == ([(10, "skipped")], [])
+
+
+@virtual
+async def test_a_removed_one_off_is_not_repeated_within_a_long_catch_up():
+    app = App(catch_up="30d")
+    for _ in range(3):
+        await app.put("a", START)
+        await app.admin(Tick())
+        await asyncio.sleep(8 * DAY)
+        await app.admin(Tick())
+    assert app.ran == [("a", 0)]
+
+
+@virtual
+async def test_delete_says_that_it_existed_after_a_lost_reply():
+    app = App()
+    await app.put("a")
+    link = Link(app.store)
+    link.replies_to_lose = 1
+    assert await app.replica(link).schedules.delete("work", "a")
+
+
+@virtual
+async def test_rows_do_not_pile_up(size=120):
+    locks = MemoryStore()
+    app = App(follower=True, middleware=[with_lock(locks)])
+    kinds = [(at(seconds=5), None), (at(seconds=5), "fail"), (at(minutes=9), None)]
+    kinds += [(MINUTELY, None), (MINUTELY, "fail"), ("@yearly", None)]
+    items = [
+        {"id": n, "schedule": kinds[n % 6][0], "payload": kinds[n % 6][1]} for n in range(size)
+    ]
+    await app.schedules.put_many("work", items)
+    await app.admin.pause("work", schedule_id=5)  # it writes to a follower that has never run
+    async with serving(app.replica()):
+        await minutes(1.5)
+    await app.admin.rerun("work", at(minutes=1), schedule_id=3)
+    for n in range(size):
+        assert n % 6 < 3 or await app.schedules.delete("work", n)
+    for _ in range(3):  # by the first time, the one-offs of minute 9 have been missed
+        await asyncio.sleep(8 * DAY)
+        async with serving(app.replica()):
+            await asyncio.sleep(2)
+    assert len(app.ran) == size // 6 * 4 + 1
+    assert await app.live_rows() == ["format/version", "scheduled-tasks/work"]
+    assert [key for key in list(locks._rows) if await locks.read([key]) != [None]] == [
+        "format/version"
+    ]
 
 
 def test_they_run_in_a_simulation_which_leaves_the_store_alone():

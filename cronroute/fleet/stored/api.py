@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import builtins
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
-from zoneinfo import ZoneInfo
+from typing import TYPE_CHECKING, Any
 
 from cronroute.core.node import Node
 from cronroute.core.router import Router
-from cronroute.core.triggers import LONGEST_NAME, in_utc
+from cronroute.core.triggers import LONGEST_NAME
 from cronroute.errors import ValidationError
-from cronroute.fleet.catch_up import ON_TIME
 from cronroute.fleet.format import (
     TASKS_WITH_SCHEDULES,
     Definition,
@@ -29,21 +28,20 @@ from cronroute.fleet.format import (
     unescape,
     whole_folder,
 )
+from cronroute.fleet.history import MOST_TASKS
 from cronroute.fleet.stored import LocalPuts
-from cronroute.fleet.stored.changes import deleting, putting_schedule
+from cronroute.fleet.stored.changes import clear_lock_stores, deleting, putting_schedule
+from cronroute.fleet.stored.checks import Checked, check_schedule
 from cronroute.fleet.stored.nodes import check_id, schedule_of
-from cronroute.fleet.transactions import MOST_STEPS, Transactions, putting
+from cronroute.fleet.transactions import MOST_STEPS, Steps, Transactions, putting
 from cronroute.runtime.arguments import count
 from cronroute.runtime.clock import clock
-from cronroute.runtime.text import to_json
-from cronroute.schedule import Schedule, bind_schedule
-from cronroute.schedule.zones import resolve_zone
-from cronroute.stores.protocol import Scan, Store
+from cronroute.schedule import Schedule
+from cronroute.stores.protocol import Change, Scan, Store
 
 if TYPE_CHECKING:
     from cronroute.schedule import Expression
 
-LONGEST_PAYLOAD = 65536
 MOST_LISTED = 10_000
 _MOST_CHARACTERS = 4_000_000  # of payloads in one write
 _FIELDS = ("id", "schedule", "timezone", "payload")
@@ -66,13 +64,6 @@ class StoredSchedule:
     payload: Any
     paused: bool
     next_run: datetime | None
-
-
-class _Checked(NamedTuple):
-    rows: ScheduleRows
-    definition: Definition
-    schedule: Schedule
-    has_ended: bool
 
 
 class Schedules:
@@ -139,7 +130,7 @@ class Schedules:
             ValidationError: The zone, id or payload is wrong, or the schedule has no run left.
         """
         view, node = self._view(env), self._node(task)
-        await self._write(view, node, [_check(node, id, schedule, timezone, payload)])
+        await self._write(view, node, [check_schedule(node, id, schedule, timezone, payload)])
 
     async def put_many(
         self, task: str, schedules: Iterable[Mapping[str, Any]], *, env: Any = None
@@ -153,9 +144,13 @@ class Schedules:
 
         Raises:
             ValidationError: As `put` does, naming the one at fault, or two have the same id.
+            StoreUnavailable: Some may have been written. Make the same call again.
         """
         view, node = self._view(env), self._node(task)
-        checked: dict[str, _Checked] = {}
+        if isinstance(schedules, Mapping | str) or not isinstance(schedules, Iterable):
+            kind = type(schedules).__name__
+            raise ValidationError(f"put_many takes a list of mappings, not a {kind}.")
+        checked: dict[str, Checked] = {}
         for number, item in enumerate(schedules, 1):
             if not isinstance(item, Mapping) or not {*_FIELDS[:2]} <= item.keys() <= {*_FIELDS}:
                 raise ValidationError(
@@ -163,15 +158,17 @@ class Schedules:
                     ' "timezone" and "payload" besides.'
                 )
             try:
-                each = _check(node, *map(item.get, _FIELDS))
+                each = check_schedule(node, *map(item.get, _FIELDS))
             except ValidationError as error:
                 error.args = (f"Schedule {number} ({item['id']!r:.60}): {error}", *error.args[1:])
                 raise
             if checked.setdefault(each.rows.id, each) is not each:
                 raise ValidationError(f"Two of the schedules have the id {each.rows.id!r:.60}.")
+            if number % MOST_STEPS == 0:
+                await asyncio.sleep(0)  # a million take a minute, and this loop may be serving
         await self._write(view, node, builtins.list(checked.values()))
 
-    async def _write(self, view: Transactions, node: Node, items: builtins.list[_Checked]) -> None:
+    async def _write(self, view: Transactions, node: Node, items: builtins.list[Checked]) -> None:
         if node.follows:
             raise ValidationError(
                 f"{node.name!r} runs after {', '.join(map(repr, node.after))}. Store the schedule"
@@ -210,7 +207,7 @@ class Schedules:
         prefix: str = "",
         env: Any = None,
     ) -> builtins.list[StoredSchedule]:
-        """A page of the task's schedules, in the order of their ids as text.
+        """A page of the task's schedules, in a fixed order: that of their percent-encoded ids.
 
         Args:
             task: The task's name.
@@ -222,7 +219,7 @@ class Schedules:
         view, folder = self._view(env), schedule_folder("schedules", self._node(task).name)
         if count(limit, "limit", least=0) > MOST_LISTED:
             raise ValidationError(f"limit is {MOST_LISTED:,} at the most. Page on with after=.")
-        start = escape(prefix and check_id(prefix))
+        start = "" if prefix in ("", None) else escape(check_id(prefix))
         low = max(start, "" if after is None else escape(check_id(after)) + "!")
         high = start + "~" * (LONGEST_NAME + 1)  # after any id that has the prefix
         (page,) = await view.scan([Scan(folder + low, folder + high, limit, False)])
@@ -237,7 +234,7 @@ class Schedules:
     async def tasks(self, *, env: Any = None) -> builtins.list[str]:
         """The names of this handler's tasks for which a schedule has ever been put."""
         view = Transactions(self._open_store("handler.schedules", env))
-        (page,) = await view.scan([whole_folder(TASKS_WITH_SCHEDULES, 1_000_000)])
+        (page,) = await view.scan([whole_folder(TASKS_WITH_SCHEDULES, MOST_TASKS)])
         names = (unescape(name_in_folder(key)) for key, _ in page)
         return [name for name in names if name in self._router.graph.nodes]
 
@@ -248,56 +245,17 @@ class Schedules:
             Whether there was one with this id.
         """
         view, node = self._view(env), self._node(task)
-        return await view.result_of(
-            partial(deleting, ScheduleRows(task, check_id(id)), node.catch_up)
-        )
+        rows, group = ScheduleRows(task, check_id(id)), self._router.groups_from(task)[0]
+        existed = False
 
+        def step(change: Change) -> Steps[None]:
+            nonlocal existed  # after a lost reply, the step runs again and finds nothing
+            followers = (job.node.name for job in group)
+            existed |= yield from deleting(rows, node.catch_up, change, followers)
 
-def _check(node: Node, id: Any, given: Any, timezone: Any, payload: Any) -> _Checked:
-    rows = ScheduleRows(node.name, check_id(id))
-    zone = None if timezone is None else resolve_zone(timezone)
-    if isinstance(given, datetime):
-        schedule = _once_at(given, zone, node.timezone)
-    else:
-        seed = f"{node.name}/{rows.id}"
-        schedule = bind_schedule(given, timezone=zone, default_zone=node.timezone, seed=seed)
-    text, since = str(schedule), math.floor(clock().time())
-    has_ended = schedule.next_timestamp(since) is None
-    if has_ended and schedule.expression.lower().startswith("@at"):
-        instant = schedule.previous_timestamp(since + 1) or 0
-        if since - instant <= max(node.catch_up, ON_TIME):
-            since, has_ended = instant - 1, False
-    definition = Definition(text, since, _payload_json(payload))
-    schedule_of(definition)  # refuses a home-made zone, whose name no replica could read back
-    return _Checked(rows, definition, schedule, has_ended)
-
-
-def _once_at(moment: datetime, zone: tzinfo | None, default_zone: tzinfo) -> Schedule:
-    instant = math.floor(in_utc(moment, "A one-off's time").timestamp())
-    zone = zone or (moment.tzinfo if isinstance(moment.tzinfo, ZoneInfo) else default_zone)
-    wall = moment.astimezone(zone) if moment.tzinfo else moment
-    text = f"@at {wall:%Y-%m-%dT%H:%M:%S}"
-    schedule = bind_schedule(text, timezone=zone, default_zone=UTC, seed="")
-    if moment.tzinfo and not schedule.matches_timestamp(instant):  # a repeated hour's second copy
-        return _once_at(moment, UTC, UTC)
-    return schedule
-
-
-def _payload_json(payload: Any) -> str:
-    if payload is None:
-        return "null"
-    try:
-        text = to_json(payload)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValidationError(f"A schedule's payload must be JSON: {error}.") from None
-    if len(text) > LONGEST_PAYLOAD:
-        unescaped = json.dumps(payload, ensure_ascii=False, separators=(",", ":"))
-        if (size := len(unescaped.encode(errors="replace"))) > LONGEST_PAYLOAD:
-            raise ValidationError(
-                f"A schedule's payload is {size:,} bytes of JSON, and the limit is 64 KB. Keep the"
-                " data in your own database, and put its id here."
-            )
-    return text
+        await view.run([step])
+        await clear_lock_stores([rows], [job.node for job in group], view.store, env)
+        return existed
 
 
 def _stored(id: str, row: str, state: str | None, task_state: str | None) -> StoredSchedule:

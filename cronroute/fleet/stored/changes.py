@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from cronroute.core.node import Node
+from cronroute.core.report import Status
 from cronroute.core.triggers import CLOCK_SKEW
 from cronroute.fleet.format import (
     LOOK,
+    NEVER,
     NOBODY,
     REMOVE,
     SCHEDULE_KEEP,
+    Bookmark,
     Definition,
+    Record,
     ScheduleRows,
     State,
     TaskRows,
+    name_in_folder,
     read_head,
     read_lease,
     read_state,
@@ -20,12 +31,15 @@ from cronroute.fleet.format import (
     write_state,
 )
 from cronroute.fleet.leases import FREE_ROW_TTL
-from cronroute.fleet.transactions import Steps
+from cronroute.fleet.stored.index import Entry
+from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.clock import clock
 from cronroute.schedule import Schedule
-from cronroute.stores.protocol import Change
+from cronroute.stores.protocol import Change, Store
+from cronroute.stores.source import resolve_store
 
 KEEP_ENDED = 7 * 86400  # seconds for which a schedule with no run left stays in the store
+MOST_RECORDS = 50 * SCHEDULE_KEEP  # far more than one schedule ever has
 
 
 def putting_schedule(
@@ -40,7 +54,11 @@ def putting_schedule(
         return
     change.put[rows.definition] = str(new)
     state = read_state(state_row) if state_row else State(born=new.since)
-    change.put[state_key] = write_state(move_entry(change, rows, state, schedule, new.since))
+    now = math.floor(clock().time())
+    state = move_entry(change, rows, state, schedule, new.since)
+    # A one-off that is already due may be older than a pause that ended before it was put.
+    is_late = state.due is not None and state.due <= now
+    change.put[state_key] = write_state(state._replace(noticed=("put", now) if is_late else None))
 
 
 def move_entry(
@@ -56,7 +74,14 @@ def move_entry(
     return state._replace(due=due)
 
 
-def deleting(rows: ScheduleRows, catch_up: float, change: Change) -> Steps[bool]:
+def when_put_late(state: State) -> int:
+    """When it was put, if it is a one-off whose time had come by then."""
+    return state.noticed[1] if state.noticed else NEVER
+
+
+def deleting(
+    rows: ScheduleRows, catch_up: float, change: Change, followers: Iterable[str] = ()
+) -> Steps[bool]:
     """Returns whether it existed. What keeps a new one from repeating it stays for a while."""
     row, state_row = yield [rows.definition, TaskRows(rows.task, rows).state]
     if row is None:
@@ -65,21 +90,72 @@ def deleting(rows: ScheduleRows, catch_up: float, change: Change) -> Steps[bool]
     change.put[rows.definition] = change.put[rows.failing] = None
     if state.due is not None:
         change.put[rows.due(state.due)] = None
-    for name in (rows.task, *state.followers):
-        task = TaskRows(name, rows)
-        head_row, lease = yield [task.head, task.lease]
-        change.put[task.state] = None
-        if head_row is None:
-            continue
-        change.put[task.head] = change.put[task.lease] = None
-        for folder in (task.runs, task.reruns):
-            change.put.update(
-                (key, None) for key, _ in (yield whole_folder(folder, 50 * SCHEDULE_KEEP))
-            )
-        claimed = read_head(head_row).claimed
-        if (left := claimed + catch_up + CLOCK_SKEW - clock().time()) > 0:
-            change.put[task.head] = write_head(claimed, claimed, claimed, 0, NOBODY)
-            change.ttl[task.head] = min(left, KEEP_ENDED + catch_up)
-        if read_lease(lease)[1]:
-            change.put[task.lease], change.ttl[task.lease] = lease, FREE_ROW_TTL
+    for name in {rows.task, *state.followers, *followers}:
+        yield from _deleting_runs(TaskRows(name, rows), catch_up, change)
     return True
+
+
+def _deleting_runs(task: TaskRows, catch_up: float, change: Change) -> Steps[None]:
+    head, state, lease = yield [task.head, task.state, task.lease]
+    if head is None and state is None and lease is None:
+        return
+    change.put[task.head] = change.put[task.state] = change.put[task.lease] = None
+    if head is None and lease is None:  # it has never run
+        return
+    runs = yield whole_folder(task.runs, MOST_RECORDS)
+    reruns = yield whole_folder(task.reruns, MOST_RECORDS)
+    change.put.update((key, None) for key, _ in runs + reruns)
+    has_run, holder = [read_head(head).floor], read_lease(lease)[1]
+    for key, row in runs:
+        change.expect[key], record = row, Record.read(row)
+        if record.queued:  # it will now never start, so a new schedule may have its instant
+            holder = "" if holder == record.owner else holder
+        elif record.standing not in (Status.MISSED, Status.SKIPPED) or record.is_placeholder:
+            has_run.append(int(name_in_folder(key)))
+    _leave_tombstone(change, task, has_run, read_state(state), catch_up)
+    if holder:
+        change.put[task.lease], change.ttl[task.lease] = lease, FREE_ROW_TTL
+
+
+def _leave_tombstone(
+    change: Change, task: TaskRows, has_run: list[int], state: State, catch_up: float
+) -> None:
+    """For as long as a new schedule could catch up on these instants, keep it from doing so."""
+    latest, now = max(has_run), clock().time()
+    ttl = min(latest + CLOCK_SKEW - now, KEEP_ENDED) + catch_up
+    if ttl <= 0:
+        return
+    change.put[task.head], change.ttl[task.head] = (
+        write_head(latest, latest, latest, 0, NOBODY),
+        ttl,
+    )
+    if latest > (horizon := now + CLOCK_SKEW):  # a wrong clock ran it: keep the time between free
+        marks = [*has_run, *(at for each in state.bookmarks for at in (each.claimed, each.until))]
+        before = max((at for at in marks if at <= horizon), default=NEVER)
+        bookmark = Bookmark(before, before, min(at for at in marks if at > horizon))
+        change.put[task.state] = write_state(State(born=state.born, bookmarks=(bookmark,)))
+        change.ttl[task.state] = ttl
+
+
+def removing(entry: Entry, row: str | None, nodes: Sequence[Node], change: Change) -> Steps[None]:
+    """Drop an entry whose schedule is gone, or a schedule that ended a week ago."""
+    definition, listed = yield [entry.rows.definition, entry.key]
+    if definition == row and listed is not None and (row is None or listed == REMOVE):
+        yield from deleting(entry.rows, nodes[0].catch_up, change, (node.name for node in nodes))
+        change.put[entry.key] = None
+
+
+async def clear_lock_stores(
+    deleted: Sequence[ScheduleRows], nodes: Sequence[Node], main: Store, env: Any
+) -> None:
+    """`with_lock` keeps records in a store of its own. Delete those of these schedules."""
+
+    def clearing(rows: ScheduleRows, node: Node, change: Change) -> Steps[None]:
+        # It may be the main store under another name, and the schedule may have been put again.
+        if (yield [rows.definition]) == [None]:
+            yield from _deleting_runs(TaskRows(node.name, rows), node.catch_up, change)
+
+    for node in nodes:
+        for lock in node.stack.locks:
+            if (store := resolve_store(lock.store, env)) is not main:
+                await Transactions(store).run([partial(clearing, rows, node) for rows in deleted])

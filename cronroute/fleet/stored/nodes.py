@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from datetime import UTC
+from functools import lru_cache
 from typing import Any
 
 from cronroute.core.node import Node
@@ -72,7 +73,12 @@ class Target:
 
 
 def schedule_of(definition: Definition) -> Schedule:
-    return bind_schedule(definition.schedule, timezone=None, default_zone=UTC, seed="")
+    return _read_schedule(definition.schedule)
+
+
+@lru_cache(1024)  # those that are due together mostly have the same text
+def _read_schedule(text: str) -> Schedule:
+    return bind_schedule(text, timezone=None, default_zone=UTC, seed="")
 
 
 def check_id(id: object) -> str:

@@ -382,6 +382,26 @@ async def check_what_a_tick_and_a_batch_use_of_the_free_plan():
     assert found == [(5, 18), (6, 189), (40, 210)], found
 
 
+async def check_stored_schedules_keep_within_the_free_plans_queries():
+    handler, ran = deploy(CronHandler(store=d1, driven_by="* * * * *")), Counter()
+
+    @handler.task()
+    async def remind(ctx):
+        await asyncio.sleep(ctx.trigger.payload % 30 * 0.04)  # so that few share a write
+        ran[ctx.schedule_id] += 1
+
+    at = datetime(2099, 3, 1, 9, tzinfo=UTC)
+    items = [{"id": f"{n:02}", "schedule": at, "payload": n} for n in range(71)]
+    await handler.schedules.put_many("remind", items, env=new_env())
+    assert await handler.schedules.delete("remind", "70", env=new_env())
+    for minute, total in enumerate((30, 60, 70, 70)):
+        used = await metered(tick("* * * * *", f"2099-03-01T09:0{minute}:00Z"))
+        assert used["d1_queries"] <= 45 and len(ran) == total, (used, len(ran))
+    assert set(ran.values()) == {1}
+    (run,) = await handler.history("remind", schedule_id="69", env=new_env())
+    assert (run.status, run.scheduled_at) == ("succeeded", at)
+
+
 async def check_bodies_and_delays_cross_the_boundary():
     handler, seen = deploy(CronHandler()), []
 

@@ -1,0 +1,94 @@
+"""Reads a task's index, which lists each of its schedules under the time when it is next due."""
+
+import math
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+from cronroute.core.triggers import CLOCK_SKEW
+from cronroute.fleet.format import (
+    REMOVE,
+    TASKS_WITH_SCHEDULES,
+    ScheduleRows,
+    instant_name,
+    name_in_folder,
+    read_entry_key,
+    schedule_folder,
+    unescape,
+    whole_folder,
+)
+from cronroute.fleet.history import MOST_TASKS
+from cronroute.fleet.transactions import Transactions
+from cronroute.stores.protocol import Scan
+
+PAGE = 250  # entries. Their payloads are read in one call, and each may be 64 KB.
+
+
+class Entry(NamedTuple):
+    """One due row of the index."""
+
+    at: int
+    key: str
+    rows: ScheduleRows
+    is_removal: bool  # the schedule ended a week ago
+
+
+class Glance(NamedTuple):
+    """What one poll finds."""
+
+    tasks_with_schedules: list[str]
+    tasks_due: list[str]
+    next_due: float
+
+
+async def glance(view: Transactions, tasks: Sequence[str], now: int) -> Glance:
+    """Look at the front of these tasks' indexes, in one call to the store."""
+    scans = [whole_folder(TASKS_WITH_SCHEDULES, MOST_TASKS)]
+    for task in tasks:
+        upcoming = whole_folder(schedule_folder("due", task), 1, start=instant_name(now + 1))
+        scans += *_due_scans(task, now, 1), upcoming
+    registered, *pages = await view.scan(scans)
+    found = zip(tasks, pages[::3], pages[1::3], strict=True)
+    return Glance(
+        [unescape(name_in_folder(key)) for key, _ in registered],
+        [task for task, due, leapt in found if due or leapt],
+        min((read_entry_key(page[0][0])[0] for page in pages[2::3] if page), default=math.inf),
+    )
+
+
+async def oldest_due(view: Transactions, tasks: Sequence[str], now: int, limit: int) -> list[Entry]:
+    """The oldest due entries of all these tasks."""
+    pages = await view.scan([scan for task in tasks for scan in _due_scans(task, now, limit)])
+    found = zip(tasks, pages[::2], pages[1::2], strict=True)
+    entries = [entry for task, due, leapt in found for entry in _entries(task, due + leapt, now)]
+    return sorted(entries, key=lambda entry: entry.at)[:limit]
+
+
+async def due_pages(view: Transactions, task: str, now: int) -> AsyncIterator[list[Entry]]:
+    """All of one task's due entries, oldest first. A page is read when it is asked for."""
+    scans = _due_scans(task, now, PAGE)
+    while scans:
+        pages = await view.scan(scans)
+        for page in filter(None, pages):
+            yield _entries(task, page, now)
+        scans = [
+            scan._replace(low=page[-1][0] + "!")
+            for scan, page in zip(scans, pages, strict=True)
+            if len(page) == PAGE
+        ]
+
+
+def _due_scans(task: str, now: int, limit: int) -> list[Scan]:
+    """For the entries that are due, and for schedules that a wrong clock moved too far ahead."""
+    due, leapt = schedule_folder("due", task), schedule_folder("leapt", task)
+    return [
+        Scan(due, due + instant_name(now + 1), limit, False),
+        whole_folder(leapt, limit, start=instant_name(now + CLOCK_SKEW)),
+    ]
+
+
+def _entries(task: str, page: list[tuple[str, str]], now: int) -> list[Entry]:
+    entries = []
+    for key, action in page:
+        at, id = read_entry_key(key)
+        entries.append(Entry(min(at, now), key, ScheduleRows(task, id), action == REMOVE))
+    return entries
