@@ -491,7 +491,7 @@ async def test_waiting_for_a_place_makes_none_late_and_holds_up_no_other_task():
 
 @virtual
 async def test_a_backlog_that_reaches_the_present_skips_nothing():
-    app = App(seconds=0.4, coalesce=False)
+    app = App(seconds=0.15, coalesce=False)
     await app.put("a", "* * * * * *")
     await asyncio.sleep(4.9)
     async with serving(app.replica()):

@@ -153,6 +153,7 @@ async def clear_lock_stores(
     def clearing(rows: ScheduleRows, node: Node, change: Change) -> Steps[None]:
         # It may be the main store under another name, and the schedule may have been put again.
         if (yield [rows.definition]) == [None]:
+            change.put[rows.failing] = None
             yield from _deleting_runs(TaskRows(node.name, rows), node.catch_up, change)
 
     for node in nodes:
