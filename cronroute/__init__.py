@@ -35,7 +35,7 @@ _LAZY = {
     "core.stack": ("CallNext", "Middleware"),
     "core.task": ("Task",),
     "core.triggers": ("Event", "Tick"),
-    "fleet.health": ("Health", "Problem"),
+    "fleet.health": ("Health", "Paused", "Problem"),
     "fleet.server_thread": ("ServerThread",),
     "fleet.stored.api": ("StoredSchedule",),
     "fleet.lock": ("acquire_lock", "with_lock"),
@@ -54,7 +54,7 @@ if TYPE_CHECKING:
     from cronroute.core.stack import CallNext, Middleware
     from cronroute.core.task import Task
     from cronroute.core.triggers import Event, Tick
-    from cronroute.fleet.health import Health, Problem
+    from cronroute.fleet.health import Health, Paused, Problem
     from cronroute.fleet.lock import acquire_lock, with_lock
     from cronroute.fleet.server_thread import ServerThread
     from cronroute.fleet.stored.api import StoredSchedule
@@ -99,6 +99,7 @@ __all__ = [
     "NoFreePlace",
     "NoMoreRuns",
     "NotHandled",
+    "Paused",
     "Problem",
     "RecordedError",
     "Report",

@@ -291,6 +291,10 @@ class CronHandler(Controls[Env]):
 
         Call it in each worker process, after any fork.
 
+        Args:
+            env: What the tasks read as `ctx.env`.
+            grace: How long running tasks get to finish when it stops.
+
         Returns:
             The running server. It stops at `.stop()`, at the end of a `with` block, or at exit.
 

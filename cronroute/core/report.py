@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
@@ -163,6 +163,19 @@ def _without_secrets(error: BaseException) -> BaseException:
     """Platforms log an uncaught error's traceback, so one with a secret is replaced by its text."""
     text = redacted_traceback(error)
     return error if text is None else RecordedError(text)
+
+
+def merge_reports(reports: Sequence[Report]) -> Report:
+    """One report, with each task's latest run. Any earlier one goes among the follow-ups."""
+    runs: dict[str, Run] = {}
+    merged = Report(runs)
+    for report in reports:
+        if earlier := {name: runs[name] for name in report if name in runs}:
+            merged.follow_ups.append(Report(earlier))
+        runs.update(report)
+        merged.follow_ups += report.follow_ups
+        merged.deferred |= report.deferred
+    return merged
 
 
 async def report_of(call: Awaitable[Report]) -> Report:

@@ -15,9 +15,10 @@ from cronroute.fleet.decision import INTERRUPTED
 from cronroute.fleet.declarations import declared
 from cronroute.fleet.format import Record, Tally, instant_name
 from cronroute.fleet.news import warn_of_data_loss
-from cronroute.fleet.progress import Progress, Watch, with_listing
+from cronroute.fleet.progress import Progress, Watch
 from cronroute.fleet.records import settle
 from cronroute.fleet.session import Session
+from cronroute.fleet.state import with_listing
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.clock import clock
 from cronroute.stores.protocol import Change, Store

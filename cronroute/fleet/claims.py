@@ -19,8 +19,9 @@ from cronroute.fleet.batches import Batch
 from cronroute.fleet.declarations import declared
 from cronroute.fleet.format import Pause, Record, RecordWriter, result_members
 from cronroute.fleet.leases import Holder, lease_lost
-from cronroute.fleet.progress import Watch, note_failure
+from cronroute.fleet.progress import Watch
 from cronroute.fleet.session import Session
+from cronroute.fleet.state import note_failure
 from cronroute.fleet.transactions import Steps
 from cronroute.runtime.clock import clock
 from cronroute.stores.protocol import Change

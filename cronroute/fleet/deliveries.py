@@ -27,9 +27,9 @@ from cronroute.fleet.format import (
     whole_folder,
     write_state,
 )
-from cronroute.fleet.progress import with_listing
 from cronroute.fleet.records import outcome_after, settle
 from cronroute.fleet.session import Session
+from cronroute.fleet.state import with_listing
 from cronroute.fleet.transactions import Steps
 from cronroute.runtime.text import digest
 from cronroute.stores.protocol import Change, Store

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import atexit
 import time
 from concurrent.futures import Future
 from contextlib import suppress
@@ -14,6 +13,7 @@ from weakref import WeakValueDictionary
 from cronroute.errors import StoreUnavailable
 from cronroute.fleet.transactions import call_store
 from cronroute.runtime.clock import Clock, clock
+from cronroute.runtime.exit_hooks import at_exit
 from cronroute.stores.protocol import CALL_LIMIT, Change, Store
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Heartbeat:
 _shared: WeakValueDictionary[object, Heartbeat] = WeakValueDictionary()
 
 
-@atexit.register
+@at_exit
 def _shorten_at_exit() -> None:
     """A task's thread dies with the process, so its lease should too, and not 30 s later."""
     real = [each for each in _shared.values() if type(each._clock) is Clock]

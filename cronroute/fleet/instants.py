@@ -40,15 +40,10 @@ from cronroute.fleet.format import (
     write_state,
 )
 from cronroute.fleet.leases import AS_BACKLOG, any_held, lease_lost
-from cronroute.fleet.progress import (
-    Progress,
-    ask_for_recheck,
-    hand_back,
-    with_listing,
-    with_success,
-)
+from cronroute.fleet.progress import Progress
 from cronroute.fleet.records import outcome_after, settle
 from cronroute.fleet.session import Session
+from cronroute.fleet.state import ask_for_recheck, hand_back, with_listing, with_success
 from cronroute.fleet.transactions import Steps
 from cronroute.stores.protocol import Change
 
@@ -239,7 +234,7 @@ class InstantClaim(GroupClaim):
                     ):
                         claim.starts = False
                         if not claim.waits_for_replay:
-                            claim.outcome = claim.overlap(claim.refusal(rows.name))
+                            claim.outcome = claim.overlap(claim.refusal(rows.name, rows.lease))
             self._is_started |= claim.starts
             is_new = record is None or (record.status == Status.MISSED and bool(previous_owner))
             yield from self._account(change, claim, progress, record is None, is_new)

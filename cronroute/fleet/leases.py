@@ -89,9 +89,9 @@ class Holder:
         keys = list(self.leases)
         self.release(change, zip(keys, (yield keys), strict=True))
 
-    def refusal(self, name: str) -> LockHeld:
+    def refusal(self, name: str, key: str) -> LockHeld:
         rival, _, replay = self.rival.partition(REPLAY_MARK)
-        if escape(name) == rival == self.label.partition(REPLAY_MARK)[0]:
+        if key == lease_key(rival) and rival == self.label.partition(REPLAY_MARK)[0]:
             return LockHeld(f"its {'rerun' if replay else 'previous run'} is still going")
         return LockHeld(f"the key {name!r} is held by {unescape(rival)!r}")
 
@@ -120,7 +120,7 @@ class Holder:
                 return lease
             left = pause if self.waits_for_replay else give_up - clock().monotonic()
             if left <= 0:
-                raise self.refusal(name)
+                raise self.refusal(name, key)
             await asyncio.sleep(min(left, random.uniform(pause / 2, pause)))
             pause = min(pause * 2, 0.5)
 

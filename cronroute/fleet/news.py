@@ -1,7 +1,7 @@
 """Bad news is announced at least once: it stays in the store until someone has told it."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,47 @@ from cronroute.fleet.records import run_of
 from cronroute.fleet.session import Session
 from cronroute.fleet.transactions import Transactions
 from cronroute.runtime.failures import log
+from cronroute.runtime.tasks import cancel_and_wait
 from cronroute.stores.protocol import Store
+
+
+class Announcements:
+    """Announces news beside other work. The end of its `async with` block waits for that."""
+
+    def __init__(self, nodes: Mapping[str, Node], env: Any) -> None:
+        self._nodes = nodes
+        self._env = env
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._sessions: list[Session] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._tasks or self._sessions)
+
+    def add(self, session: Session) -> None:
+        """Announce what this session's steps have left, and see it closed."""
+        self._sessions.append(session)
+        if session.unannounced:
+            self._tasks.append(announce_news(session, self._nodes, self._env))
+
+    def run(self, work: Coroutine[Any, Any, object]) -> None:
+        """Start work that may find news."""
+        self._tasks.append(asyncio.create_task(work))
+
+    async def finish(self) -> None:
+        try:
+            for task in self._tasks:  # it may grow meanwhile
+                await asyncio.wait([task])
+            for session in self._sessions:
+                await session.wait_until_written()
+        finally:
+            await cancel_and_wait(self._tasks)
+
+    async def __aenter__(self) -> "Announcements":
+        return self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        if self:
+            await (self.finish() if kind is None else cancel_and_wait(self._tasks))
 
 
 def announce_news(session: Session, nodes: Mapping[str, Node], env: Any) -> "asyncio.Task[None]":

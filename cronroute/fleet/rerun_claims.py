@@ -23,9 +23,10 @@ from cronroute.fleet.format import (
     write_state,
 )
 from cronroute.fleet.leases import AS_RERUN, any_held
-from cronroute.fleet.progress import Progress, with_listing, with_success
+from cronroute.fleet.progress import Progress
 from cronroute.fleet.records import settle
 from cronroute.fleet.session import Session
+from cronroute.fleet.state import with_listing, with_success
 from cronroute.fleet.transactions import Steps
 from cronroute.stores.protocol import Change
 

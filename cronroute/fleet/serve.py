@@ -17,10 +17,11 @@ from cronroute.core.triggers import Tick
 from cronroute.fleet.catch_up import ON_TIME, Overdue
 from cronroute.fleet.declarations import shortest_ttl
 from cronroute.fleet.ledger import Claims, Ledger, RunOccurrence
+from cronroute.fleet.news import Announcements
 from cronroute.fleet.session import DEFAULT_TTL, Session
 from cronroute.fleet.stored import LocalPuts
 from cronroute.fleet.sweep import Findings
-from cronroute.fleet.ticks import Replica, announcements
+from cronroute.fleet.ticks import Replica
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import log
 from cronroute.runtime.tasks import call_on, cancel_and_wait, wait_for_event
@@ -192,22 +193,24 @@ class Server:
         swept_at = -math.inf
         while True:
             self._has_chores.clear()
-            pending: list[Any] = []
+            announcements = Announcements(self._router.graph.nodes, self._env)
             try:
                 if not is_alone and clock().monotonic() >= swept_at + self._sweep_interval():
                     swept_at = clock().monotonic()
-                    findings = await replica.sweep(self._env, pending)
+                    findings = await replica.sweep(self._env, announcements)
                     self._expects_runs_in_flight = findings is None or findings.has_runs_in_flight
                     if self._stored is None and self._may_have_stored(findings):
                         self._serve_stored()
-                overdue = await replica.find_overdue(self._env, math.floor(clock().time()), pending)
+                overdue = await replica.find_overdue(
+                    self._env, math.floor(clock().time()), announcements
+                )
                 if overdue.groups or overdue.backlogged:
                     self._spawn(self._run_instants({}, overdue))
             except Exception:
                 log.exception("couldn't look for missed runs")
             finally:
-                if pending:
-                    self._spawn(_finish_announcing(pending))
+                if announcements:
+                    self._spawn(announcements.finish())
             await asyncio.sleep(min(RECHECK_INTERVAL, self._sweep_interval()))
             if not replica.catch_up.to_recheck:
                 left = swept_at + self._sweep_interval() - clock().monotonic()
@@ -259,8 +262,3 @@ class Server:
             give_up = clock().monotonic() + TTL_AFTER_STOP
             while any(each.is_shortening for each in sessions) and clock().monotonic() < give_up:
                 await asyncio.sleep(0.005)
-
-
-async def _finish_announcing(pending: list[Any]) -> None:
-    async with announcements() as waited_for:
-        waited_for += pending

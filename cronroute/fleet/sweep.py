@@ -1,10 +1,8 @@
 """Finds the runs of processes that have died, and takes over announcing them."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cronroute.core.node import Node
 from cronroute.core.report import Status
 from cronroute.fleet.decision import INTERRUPTED
 from cronroute.fleet.format import (
@@ -23,9 +21,9 @@ from cronroute.fleet.format import (
     unescape,
     whole_folder,
 )
-from cronroute.fleet.news import announce_news
-from cronroute.fleet.progress import ask_for_recheck, hand_back, note_failure
+from cronroute.fleet.news import Announcements
 from cronroute.fleet.session import DEFAULT_TTL, Session
+from cronroute.fleet.state import ask_for_recheck, hand_back, note_failure
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.text import new_id
 from cronroute.stores.protocol import Change, Scan, Store
@@ -41,10 +39,8 @@ class Findings(NamedTuple):
     failed_tick: str | None
 
 
-async def sweep(
-    store: Store, nodes: Mapping[str, Node], env: Any, pending: list[Any], tick: int | None = None
-) -> Findings:
-    """One call to the store, if nothing is in flight. Its announcements join `pending`."""
+async def sweep(store: Store, announcements: Announcements, tick: int | None = None) -> Findings:
+    """One call to the store, if nothing is in flight."""
     view = Transactions(store)
     scans = [whole_folder(each, MOST_ROWS) for each in (IN_FLIGHT, RECHECK, TASKS_WITH_SCHEDULES)]
     if tick is not None:
@@ -60,11 +56,9 @@ async def sweep(
             session = Session(store, new_id(), DEFAULT_TTL)
             try:
                 await session.commit(*(partial(_adopting, session, k, notices) for k in orphans))
-                if session.unannounced:
-                    pending.append(announce_news(session, nodes, env))
+                announcements.add(session)
             finally:
                 session.leave()
-            pending.append(session)
     tasks = [unescape(name_in_folder(key)) for key, _ in with_schedules]
     return Findings(
         notices, bool(in_flight), tasks, failed[0][0][1] if failed and failed[0] else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -14,7 +14,7 @@ from typing import Any
 from cronroute.core.node import Node
 from cronroute.core.occurrence import Occurrence, Outcome
 from cronroute.core.plan import Group
-from cronroute.core.report import Report, Run, Status
+from cronroute.core.report import Report, Run, Status, merge_reports
 from cronroute.core.router import Route, Router
 from cronroute.core.triggers import CLOCK_SKEW, Tick
 from cronroute.errors import RecordedError, StoreUnavailable
@@ -29,7 +29,7 @@ from cronroute.fleet.format import (
 )
 from cronroute.fleet.instants import BEHIND_BACKLOG
 from cronroute.fleet.ledger import Ledger, RunOccurrence
-from cronroute.fleet.news import announce_news
+from cronroute.fleet.news import Announcements
 from cronroute.fleet.session import DEFAULT_TTL, Session
 from cronroute.fleet.sweep import Findings, sweep
 from cronroute.fleet.transactions import Transactions, putting
@@ -62,13 +62,16 @@ class Replica:
         """Run a tick's groups. One that is for all tasks also runs what they have missed."""
         self.catch_up.apply_changes()
         catches_up = route.previous is not None and self.ledger.store is not None
-        async with announcements() as pending:
-            overdue, findings = Overdue({}, [], {}), await self.sweep(env, pending, route.instant)
+        async with Announcements(self.router.graph.nodes, env) as announcements:
+            overdue, findings = (
+                Overdue({}, [], {}),
+                await self.sweep(env, announcements, route.instant),
+            )
             if catches_up:
                 self._recheck_after_dropped_ticks(route.previous or 0, route.instant)
                 if findings:
                     due = set(_names(route.groups))
-                    overdue = await self.find_overdue(env, route.instant, pending, due)
+                    overdue = await self.find_overdue(env, route.instant, announcements, due)
             on_time = {route.instant: route.groups}
             running = self.run_instants(tick, env, on_time, overdue, route.instant)
             if catches_up and findings and findings.tasks_with_schedules:
@@ -77,7 +80,7 @@ class Replica:
                 report = await running
         if route.elsewhere:
             others = Occurrence.of_route(tick, route, env)
-            report = _merged([report, await self._run(others, [], None)])
+            report = merge_reports([report, await self._run(others, [], None)])
         if overdue.groups or overdue.backlogged or report.follow_ups:
             await self._remember_failures(report, route.instant, env)
         if findings and findings.failed_tick:
@@ -129,16 +132,17 @@ class Replica:
                 store = resolve_store(self.ledger.store, env)
                 await Transactions(store).run([putting({**row}, FAILED_TICK_TTL)])
 
-    async def sweep(self, env: Any, pending: list[Any], tick: int | None = None) -> Findings | None:
+    async def sweep(
+        self, env: Any, announcements: Announcements, tick: int | None = None
+    ) -> Findings | None:
         """Sweep every store of the handler. Returns what the first holds, if it answered."""
         self._swept_at = clock().monotonic()
-        nodes = self.router.graph.nodes
         sources: list[StoreSource | None] = [self.ledger.store]
         sources += (k.store for n in list(self.router.graph.locked.values()) for k in n.stack.locks)
         try:
             distinct = {id(source): source for source in sources if source is not None}.values()
             stores = {id(s): s for s in (resolve_store(source, env) for source in distinct)}
-            found = [await sweep(store, nodes, env, pending, tick) for store in stores.values()]
+            found = [await sweep(store, announcements, tick) for store in stores.values()]
         except StoreUnavailable as error:
             self._note_outage(error)
             return None
@@ -154,21 +158,21 @@ class Replica:
     @asynccontextmanager
     async def sweeping_if_due(self, env: Any) -> AsyncIterator[None]:
         """Around an event: a handler that gets no ticks must still announce its lost runs."""
-        async with announcements() as pending:
+        async with Announcements(self.router.graph.nodes, env) as announcements:
             if clock().monotonic() - self._swept_at >= DEFAULT_TTL:
                 self._swept_at = clock().monotonic()
-                pending.append(asyncio.create_task(self.sweep(env, pending)))
+                announcements.run(self.sweep(env, announcements))
             yield
 
     async def find_overdue(
-        self, env: Any, now: int, pending: list[Any], leave_out: set[str] | None = None
+        self, env: Any, now: int, announcements: Announcements, leave_out: set[str] | None = None
     ) -> Overdue:
         """What is worth catching up. What isn't is announced."""
         if self.catch_up.to_recheck and self.ledger.store is not None:
             try:
                 store = resolve_store(self.ledger.store, env)
                 overdue = await self.catch_up.overdue(store, now, leave_out or ())
-                await self._give_up_on(overdue.hopeless, env, now, pending)
+                await self._give_up_on(overdue.hopeless, env, now, announcements)
             except StoreUnavailable as error:
                 self._note_outage(error)
             else:
@@ -181,14 +185,14 @@ class Replica:
         self._store_is_down = True
 
     async def _give_up_on(
-        self, tallies: dict[Node, Tally | None], env: Any, now: int, pending: list[Any]
+        self, tallies: dict[Node, Tally | None], env: Any, now: int, announcements: Announcements
     ) -> None:
         if not tallies or self.ledger.store is None:
             return
         session = Session(resolve_store(self.ledger.store, env), new_id(), DEFAULT_TTL)
         try:
             await give_up_on(session, tallies, now)
-            pending += announce_news(session, self.router.graph.nodes, env), session
+            announcements.add(session)
         except StoreUnavailable:
             self.catch_up.to_recheck.update(node.name for node in tallies)
         finally:
@@ -232,7 +236,7 @@ class Replica:
         try:
             if tasks:
                 await asyncio.wait(tasks)
-            return _merged([task.result() for task in tasks])
+            return merge_reports([task.result() for task in tasks])
         finally:
             await cancel_and_wait(tasks)
 
@@ -264,13 +268,13 @@ class Replica:
         if ledger and any(backlog.has_waited for backlog in backlogs):
             ledger = replace(ledger, detail=BEHIND_BACKLOG)
         if self.is_stopping and (earlier or backlogs):
-            return _merged(reports)
+            return merge_reports(reports)
         report = await self._run(occurrence, groups, ledger)
-        return _merged([*reports, report]) if reports else report
+        return merge_reports([*reports, report]) if reports else report
 
     async def _catch_up_in_order(self, tick: Tick, env: Any, node: Node, now: int) -> Report:
         try:
-            return _merged((await self._run_backlog(tick, env, node, now)).reports)
+            return merge_reports((await self._run_backlog(tick, env, node, now)).reports)
         except StoreUnavailable:
             self.catch_up.mark_for_recheck(node.name)
             return Report()
@@ -288,22 +292,9 @@ class Replica:
         if backlog.left_over:
             followers = [each for each in self.router.graph.downstream(node) if each.follows]
             tallies = {node: backlog.left_over, **dict.fromkeys(followers)}
-            async with announcements() as pending:
-                await self._give_up_on(tallies, env, until, pending)
+            async with Announcements(self.router.graph.nodes, env) as announcements:
+                await self._give_up_on(tallies, env, until, announcements)
         return backlog
-
-
-@asynccontextmanager
-async def announcements() -> AsyncIterator[list[Any]]:
-    """A list for tasks that announce, and for their sessions. The block's end waits for them."""
-    pending: list[Any] = []
-    try:
-        yield pending
-        for each in pending:  # it may grow meanwhile
-            await (each.wait_until_written() if isinstance(each, Session) else asyncio.wait([each]))
-    finally:
-        if pending:
-            await cancel_and_wait(each for each in pending if not isinstance(each, Session))
 
 
 def _names(groups: list[Group]) -> list[str]:
@@ -318,16 +309,3 @@ def _earlier_failures(row: str, tasks: set[str] | None) -> Report:
         if tasks is None or task in tasks:
             runs[task] = Run(task, at, Status.FAILED, reason, error=RecordedError(reason))
     return Report(runs)
-
-
-def _merged(reports: Sequence[Report]) -> Report:
-    """Each task's latest run. Any earlier one goes among the follow-ups."""
-    runs: dict[str, Run] = {}
-    merged = Report(runs)
-    for report in reports:
-        if earlier := {name: runs[name] for name in report if name in runs}:
-            merged.follow_ups.append(Report(earlier))
-        runs.update(report)
-        merged.follow_ups += report.follow_ups
-        merged.deferred |= report.deferred
-    return merged
