@@ -123,7 +123,7 @@ def _with_stores(size: int, url: str, folder: str) -> Iterator[Row]:
     store = RedisStore(url, namespace=f"bench{size}")
     peer = {"redis-py's `Lock`": ready(locks)}
     yield race(
-        f"{size:,} tasks with `RedisStore`", ticking(flat(size), store=store), peer, target=2
+        f"{size:,} tasks with `RedisStore`", ticking(flat(size), store=store), peer, target=3
     )
     sqlite = SQLiteStore(f"{folder}/{size}.db")
     yield race(f"{size:,} tasks with `SQLiteStore`", ticking(flat(size), store=sqlite))
@@ -150,6 +150,18 @@ def _events(url: str, folder: str) -> Iterator[Row]:
                 await handler(Event("shop", "order.paid"))
 
         yield race(f"an event, {name}", ready(lambda send=send: run(send())), per=200)
+
+        async def burst(handler: CronHandler = handler) -> None:
+            await asyncio.gather(*(handler(Event("shop", "order.paid")) for _ in range(200)))
+
+        if store is not None:
+            yield race(
+                f"an event among 200 in flight, {name}",
+                ready(lambda burst=burst: run(burst())),
+                {"one at a time": ready(lambda send=send: run(send()))},
+                per=200,
+                target=5 if isinstance(store, RedisStore) else None,
+            )
 
 
 def rows(chance: Random) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """The package as a user gets it."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import cronroute
+from tests.servers import wait_until
 from tests.support import script
 
 ROOT = Path(__file__).parent.parent
@@ -109,7 +111,7 @@ FIRST_USE = """
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])
-def test_it_installs_with_no_extras_and_runs_a_tick(how, tmp_path):
+def test_it_installs_with_no_extras_and_runs_the_tutorial(how, tmp_path):
     uv = [sys.executable, "-m", "uv"]
     source = tmp_path / "source"
     shutil.copytree(ROOT / "cronroute", source / "cronroute")
@@ -131,3 +133,41 @@ def test_it_installs_with_no_extras_and_runs_a_tick(how, tmp_path):
         assert expected in output
     assert "Every hour" in run(environment / "bin/cronroute", "explain", "@hourly", cwd=tmp_path)
     assert list(environment.rglob("cronroute/py.typed"))
+    follow_the_tutorial(environment / "bin", tmp_path)
+
+
+def follow_the_tutorial(programs, folder):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    *first_steps, jobs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    printed = run(programs / "python", script(folder, "\n".join(first_steps)), cwd=folder)
+    assert printed.startswith("fetch  succeeded in")
+    script(folder, jobs, "jobs.py")
+    serve, history, break_it, health = re.findall(r"```sh\n(.*?)\n```", page, re.DOTALL)
+    options = {"cwd": folder, "env": {**os.environ, "PATH": f"{programs}:{os.environ['PATH']}"}}
+
+    def is_healthy():
+        return subprocess.run(health.split(), capture_output=True, **options).returncode == 0
+
+    def lines(word):
+        return [line for line in log.read_text().splitlines() if word in line]
+
+    with (log := folder / "log").open("a") as out:
+        replicas = [
+            subprocess.Popen(serve.split(), stdout=out, stderr=out, **options) for _ in range(3)
+        ]
+    try:
+        wait_until(lambda: len(lines("serving 2 tasks")) == 3, "three replicas")
+        before = len(lines("published"))
+        wait_until(lambda: len(lines("published")) > before, "a run")
+        assert "succeeded" in run(*history.split(), **options)
+        run(*break_it.split(), **options)
+        wait_until(lambda: lines("ALERT: fetch needs a look: the shop is down"), "the alert")
+        wait_until(lambda: not is_healthy(), "health to go red")
+        (folder / "broken").unlink()
+        wait_until(is_healthy, "health to go green")
+    finally:
+        for replica in replicas:
+            replica.terminate()
+        codes = [replica.wait() for replica in replicas]
+    assert codes == [0, 0, 0]
+    assert len(lines("published")) == len(set(lines("published")))

@@ -224,8 +224,7 @@ class Context(Generic[Env]):
         """Like `asyncio.to_thread`, but a call that hangs never keeps the process alive."""
         if not HAS_THREADS:
             return fn(*args)
-        await clock().join(thread := start_in_thread(side_threads, partial(fn, *args)))
-        return result_of(thread)
+        return result_of(await clock().join(start_in_thread(side_threads, partial(fn, *args))))
 
     def stop(self, error: BaseException) -> None:
         """Cancel the run, which then ends with `error`. Any thread may call it."""

@@ -85,19 +85,22 @@ async def _in_thread(task: Task, ctx: Context[Any]) -> Any:
         return _call_in_scopes(task, ctx)
     ctx._thread = thread = start_in_thread(task_threads, partial(_call_in_scopes, task, ctx))
     try:
-        await clock().join(thread)
+        ending = await clock().join(thread)
     except asyncio.CancelledError:
         flag = ctx.cancelled
         flag.set()
         if thread.cancel():
             raise
-        ending = clock().join(thread)
-        await asyncio.wait([ending], timeout=THREAD_EXIT_GRACE)
-        ending.cancel()
+        joined = clock().join(thread)
+        await asyncio.wait([joined], timeout=THREAD_EXIT_GRACE)
+        joined.cancel()
         if not thread.done() or flag.was_seen or ctx._stopped_by is None:
             raise
         ctx._was_told_to_stop = False  # it ran to its end unaware, so that is how it ended
-    return result_of(thread)
+        ending = thread.result()
+    if ending[1] is None:
+        ctx._thread = None
+    return result_of(ending)
 
 
 def _call_in_scopes(task: Task, ctx: Context[Any]) -> Any:

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from cronroute.core.context import Context
+from cronroute.core.stack import is_async
 from cronroute.errors import ValidationError
 
 BY_POSITION = "*"
@@ -19,7 +20,21 @@ def name_of(fn: object) -> str:
     return getattr(fn, "__name__", type(fn).__name__)
 
 
-def context_parameter(fn: Callable[..., Any]) -> str:
+def examine(fn: Callable[..., Any]) -> tuple[bool, str]:
+    """Whether it is async, and how it takes `ctx`. Raises ValidationError if it can't be a task."""
+    # One function often serves thousands of tasks, and `inspect` would be most of their cost.
+    return (_examine_function if inspect.isfunction(fn) else _examine)(fn)
+
+
+def _examine(fn: Callable[..., Any]) -> tuple[bool, str]:
+    parameter = _context_parameter(fn)
+    return is_async(fn), parameter
+
+
+_examine_function = lru_cache(16)(_examine)
+
+
+def _context_parameter(fn: Callable[..., Any]) -> str:
     """How it takes `ctx`: BY_POSITION, by the keyword that is returned, or not at all ("")."""
     if not callable(fn):
         raise ValidationError(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, get_args
 
-from cronroute.core.signature import BY_POSITION, context_parameter, name_of
+from cronroute.core.signature import BY_POSITION, examine, name_of
 from cronroute.core.stack import Middleware, check_stack, is_async
 from cronroute.core.triggers import MANUAL, RERUN, Event, Tick, check_name
 from cronroute.errors import ValidationError
@@ -124,8 +124,7 @@ class Task:
         keep_result: bool = False,
     ) -> None:
         self.fn = fn
-        self.ctx_parameter = context_parameter(fn)
-        self.is_async = is_async(fn)
+        self.is_async, self.ctx_parameter = examine(fn)
         self.timezone = None if timezone is None else resolve_zone(timezone)
         self.schedule: Schedule | None = None
         self.as_given = schedule

@@ -9,6 +9,7 @@ from cronroute.errors import ValidationError
 from cronroute.fleet.declarations import declared
 from cronroute.fleet.format import Pause, read_state, write_state
 from cronroute.fleet.progress import Progress
+from cronroute.fleet.state import noting_followers
 from cronroute.fleet.stored.nodes import Target, find_target
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.clock import clock
@@ -36,6 +37,9 @@ async def pause(
             upstream = tuple(sorted({*state.paused_upstream, name}))
             change.put[key] = write_state(state._replace(paused_upstream=upstream))
 
+    if target.rows:
+        names = [node.name for node in _with_followers(router, target)]
+        await Transactions(store).run([partial(noting_followers, target.rows, names)])
     await Transactions(store).run([pausing])
 
 

@@ -23,6 +23,7 @@ from cronroute.fleet.lock import holding
 from cronroute.fleet.progress import Progress
 from cronroute.fleet.rerun_claims import RerunClaim
 from cronroute.fleet.session import DEFAULT_TTL
+from cronroute.fleet.state import noting_followers
 from cronroute.fleet.stored.nodes import Target
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.clock import clock
@@ -88,6 +89,9 @@ class Reruns:
         """Raises LockHeld or StoreUnavailable if it couldn't be claimed."""
         target = self._target
         groups = target.groups(self._router, instant if self._upstream else None)
+        if target.rows:
+            names = [job.node.name for group in groups for job in group]
+            await Transactions(self._store).run([partial(noting_followers, target.rows, names)])
         event = Event(RERUN, name, target.payload)
         occurrence = Occurrence.of_instant(event, instant, self._env, target.schedule_id)
         reading = partial(self._kept_results, groups, instant)

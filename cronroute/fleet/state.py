@@ -1,9 +1,12 @@
 """Small changes to a task's state, and the notes that go with them, which many steps make."""
 
+from collections.abc import Iterable
+
 from cronroute.fleet.format import (
     ACTIVE,
     LOOK,
     NEVER,
+    ScheduleRows,
     State,
     Tally,
     TaskRows,
@@ -12,6 +15,7 @@ from cronroute.fleet.format import (
     write_state,
 )
 from cronroute.fleet.records import MISSED
+from cronroute.fleet.transactions import Steps
 from cronroute.runtime.text import new_id
 from cronroute.stores.protocol import Change
 
@@ -71,3 +75,13 @@ def note_failure(change: Change, rows: TaskRows) -> None:
     """There may be a million stored schedules, so health() looks only at those noted here."""
     if rows.schedule:
         change.put[rows.schedule.failing] = new_id()[:8]
+
+
+def noting_followers(schedule: ScheduleRows, tasks: Iterable[str], change: Change) -> Steps[None]:
+    """These tasks are about to get rows for a stored schedule, which its deletion must find."""
+    key = TaskRows(schedule.task, schedule).state
+    definition, row = yield [schedule.definition, key]
+    state = read_state(row)
+    followers = tuple(sorted({*state.followers, *tasks} - {schedule.task}))
+    if definition is not None and followers != state.followers:
+        change.put[key] = write_state(state._replace(followers=followers))

@@ -85,7 +85,9 @@ class Places:
             self._waiting[place] = turn if HAS_THREADS else None
         try:
             if HAS_THREADS:
-                await _Deadline.after(limit, turn.get_loop()).wait_for(turn)
+                with _Deadline.after(limit, turn.get_loop()) as deadline:
+                    deadline.turns.append(turn)
+                    await turn
             else:
                 await self._poll(place, limit)
             if place not in self._held:
@@ -133,11 +135,12 @@ class _Deadline:
 
     def __init__(self, when: float, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._turns: set[asyncio.Future[None]] = set()
+        self.turns: list[asyncio.Future[None]] = []
+        self._users = 0
         self._timer = loop.call_at(when, self._expire)
 
     def _expire(self) -> None:
-        for turn in self._turns:
+        for turn in self.turns:
             _wake(turn)
 
     @classmethod
@@ -148,16 +151,16 @@ class _Deadline:
         cls._latest = latest = cls(when, loop)
         return latest
 
-    async def wait_for(self, turn: asyncio.Future[None]) -> None:
-        self._turns.add(turn)
-        try:
-            await turn
-        finally:
-            self._turns.remove(turn)
-            if not self._turns:
-                self._timer.cancel()
-                if _Deadline._latest is self:
-                    _Deadline._latest = None
+    def __enter__(self) -> _Deadline:
+        self._users += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._users -= 1
+        if not self._users:
+            self._timer.cancel()
+            if _Deadline._latest is self:
+                _Deadline._latest = None
 
 
 def _wake(turn: asyncio.Future[None]) -> None:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -108,11 +108,13 @@ def _deliver_results(loop: asyncio.AbstractEventLoop) -> None:
     with _finished_lock:
         jobs = _finished.pop(loop)
     for joined, job in jobs:
-        if joined.cancelled() or job.cancelled():
-            joined.cancel()
-        elif (error := job.exception()) is None:
+        if joined.cancelled():
+            continue
+        try:
             joined.set_result(job.result())
-        else:
+        except CancelledError:
+            joined.cancel()
+        except BaseException as error:
             joined.set_exception(error)
 
 

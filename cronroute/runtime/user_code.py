@@ -19,9 +19,9 @@ def start_in_thread(threads: Threads, work: Callable[[], Any]) -> "Future[Ending
     return threads.submit(contextvars.copy_context().run, _ending_of, work)
 
 
-def result_of(thread: "Future[Ending]") -> Any:
+def result_of(ending: Ending) -> Any:
     """What the finished work returned. Raises what it raised."""
-    result, error = thread.result()
+    result, error = ending
     if error is not None:
         raise error
     return result

@@ -351,3 +351,19 @@ async def test_forget_deletes_one_gone_task_and_nothing_else():
     await asyncio.sleep(8 * 86400)
     await store.write([])
     assert store._rows == before
+
+
+@virtual
+async def test_a_stored_schedules_follower_is_known_before_any_live_run():
+    store = MemoryStore()
+    handler = CronHandler({"first": Task(noop), "then": Task(boom, after="first")}, store=store)
+    for id in ("rerun", "paused"):
+        await handler.schedules.put("first", id, HOURLY)
+    await report_of(handler.rerun("first", at(days=-9), schedule_id="rerun"))
+    await handler.pause("first", schedule_id="paused")
+    assert problems(await handler.health()) == [("then", "failing", -9 * 1440)]
+    for id in ("rerun", "paused"):
+        await handler.schedules.delete("first", id)
+    await asyncio.sleep(8 * 86400)
+    await store.write([])
+    assert sorted(store._rows) == ["format/version", "scheduled-tasks/first"]
