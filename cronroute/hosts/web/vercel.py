@@ -53,7 +53,10 @@ def ticks_for(handler: CronHandler[Any], expression: str, at: datetime | None) -
 def _not_before_its_minute(tick: Tick) -> Tick:
     """The Hobby plan sends a daily Cron Job's tick anywhere in its hour, so it may be early."""
     schedule = tick.schedule
-    if schedule is None or not len(schedule.hours) == len(schedule.minutes) == 1:
+    try:
+        if schedule is None or not len(schedule.hours) == len(schedule.minutes) == 1:
+            return tick
+    except ValidationError:  # a list or an interval has no fields, and isn't Vercel's own
         return tick
     hour = tick.at.replace(minute=0, second=0, microsecond=0)
     instant = next(schedule.between(hour, hour + HOUR), hour)

@@ -3,6 +3,7 @@
 Each raises ValidationError if its secret is empty, or an option is invalid.
 """
 
+import json
 import re
 from hashlib import sha256
 from hmac import digest
@@ -39,10 +40,12 @@ def hmac(
     timestamp_header: str | None = None,
     before_body: str = "{timestamp}.",
     tolerance: Duration = 300,
+    id_field: str | None = None,
 ) -> Verifier:
-    """Verify any sender that puts an HMAC of the body in a header.
+    """Verify any sender that puts an HMAC of the body in a header. Events are named "received".
 
-    Its events are named "received" and have no id. Give them both with `Webhook(event=...)`.
+    Give `id_field` if the body holds an id. Without one, a request that is sent again runs again,
+    since two real events may have the same body, even within one second.
 
     Args:
         secret: The key that you share with the sender.
@@ -53,6 +56,8 @@ def hmac(
         timestamp_header: The header that holds the time of sending, in Unix seconds, if any.
         before_body: With `timestamp_header`, the text that is signed in front of the body.
         tolerance: With `timestamp_header`, how far that time may be from now.
+        id_field: The member of the body that holds the event's id, such as "id" or "event.id".
+            The body is signed, so a copy of a request can't be given another id.
 
     Raises:
         ValidationError: The secret is empty, or an option is invalid.
@@ -66,6 +71,8 @@ def hmac(
         ) from None
     if "{timestamp}" not in before_body:
         raise ValidationError("before_body must hold {timestamp}, or anyone could change the time.")
+    if id_field is not None and not (isinstance(id_field, str) and id_field):
+        raise ValidationError('id_field is the name of a member of the body, such as "id".')
     signer, limit = Signer(secret, "hmac", algorithm, encoding), seconds(tolerance, "tolerance")
 
     def check(delivery: Delivery) -> bool:
@@ -79,7 +86,17 @@ def hmac(
             offered = offered[: len(prefix)] + offered[len(prefix) :].lower()
         return signer.accepts(message, [offered], prefix)
 
-    return Verifier(check, lambda delivery: EventParts(delivery.payload), signer.keys)
+    def read(delivery: Delivery) -> EventParts:
+        if id_field is None:
+            return EventParts(delivery.payload)
+        # The content type isn't signed, so it mustn't decide whether the id is found.
+        try:
+            id = text_at(json.loads(delivery.body), *id_field.split("."))
+        except (ValueError, RecursionError):
+            id = text_at(parse_form(delivery.body), id_field)
+        return EventParts(delivery.payload, id=id)
+
+    return Verifier(check, read, signer.keys)
 
 
 def github(secret: str | bytes) -> Verifier:

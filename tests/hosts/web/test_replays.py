@@ -1,5 +1,6 @@
 """One signed request, sent twice with different values in the headers that aren't signed."""
 
+import hmac
 import json
 from urllib.parse import urlencode
 
@@ -110,3 +111,25 @@ def test_while_the_store_is_down_the_sender_is_asked_to_try_again():
     store.down = False
     assert receiver.send("orders/create", DATED, "d1") == 200
     assert receiver.ids == ["d1"]
+
+
+@pytest.mark.parametrize(
+    ("id_field", "body", "runs"),
+    [
+        ("id", '{"id": 7}', 1),
+        ("event.id", '{"event": {"id": "e7"}}', 1),
+        ("id", "id=7&kind=ping", 1),
+        ("id", '{"kind": "ping"}', 3),
+        (None, '{"id": 7}', 3),  # that may be an order's id, and these three real events
+    ],
+)
+def test_an_hmac_request_is_known_again_only_by_an_id_that_it_signs(id_field, body, runs):
+    handler, heard = CronHandler(store=MemoryStore()), []
+    handler.on("hook", task="note")(lambda: heard.append(1))
+    hook = Webhook("hook", verifiers.hmac("key", id_field=id_field))
+    app = create_app(handler, token=TOKEN, webhooks=[hook])
+    signature = hmac.digest(b"key", body.encode(), "sha256").hex()
+    for kind in ("application/x-www-form-urlencoded", "text/plain", "image/png"):
+        headers = {"X-Signature": signature, "Content-Type": kind}
+        assert ask(app, "POST", PATH, content=body, headers=headers).status_code == 200
+    assert len(heard) == runs

@@ -11,7 +11,6 @@ from cronroute import CronHandler, Event, ValidationError, acquire_lock, with_lo
 from cronroute.hosts.web import Webhook, WebhookError, create_app, verifiers
 from cronroute.stores import MemoryStore
 from tests.hosts.web.support import TOKEN, client_of, raising, serving
-from tests.support import sleeper
 
 PATH = "/webhooks/hook"
 
@@ -204,16 +203,23 @@ def test_an_early_reply_is_a_503_if_nothing_could_be_claimed(serve, heard):
     assert heard == []
 
 
-def test_a_busy_task_that_an_early_reply_leaves_out_is_logged(caplog):
-    store = MemoryStore()
+@pytest.mark.parametrize("obstacle", ["lock", "pause"])
+def test_an_early_reply_acknowledges_no_event_that_was_only_partly_claimed(obstacle):
+    store, ran = MemoryStore(), []
     handler = CronHandler(store=store)
-    handler.on("hook", task="free")(sleeper(0.05))
-    handler.on("hook", task="busy", middleware=[with_lock(store, key="books")])(sleeper(0))
-    app = create_app(handler, token=TOKEN, webhooks=[Webhook("hook", anyone, wait=False)])
+    handler.on("hook", task="free")(lambda: ran.append("free"))
+    locked = [with_lock(store, key="books")] * (obstacle == "lock")
+    handler.on("hook", task="busy", middleware=locked)(lambda: ran.append("busy"))
+    hook = Webhook("hook", anyone, event=same_event, wait=False)
+    client = client_of(create_app(handler, token=TOKEN, webhooks=[hook]))
 
     async def main():
+        if obstacle == "pause":
+            await handler.pause("busy")
         async with acquire_lock(store, "books"):
-            return await client_of(app).post(PATH)
+            first = await client.post(PATH)
+        await handler.resume("busy")
+        return first.status_code, (await client.post(PATH)).status_code
 
-    assert asyncio.run(main()).status_code == 200
-    assert "these were busy: 'busy'" in caplog.text
+    assert asyncio.run(main()) == (503, 200)
+    assert ran == ["free", "busy"]
