@@ -6,6 +6,7 @@ import secrets
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 
 import uvicorn
 
@@ -21,7 +22,7 @@ async def fetch_orders():
     return [12, 30, 8]
 
 
-@handler.task(after=[fetch_orders])
+@handler.task(after=[fetch_orders], keep_result=True)
 async def update_dashboard(ctx):
     return {"orders": sum(ctx.results["fetch_orders"])}
 
@@ -53,21 +54,44 @@ async def send_digest():
     pass
 
 
+@handler.task()
+async def send_report(ctx):
+    """Each customer has a schedule of their own, in the store."""
+    ctx.log.info("sending the report of %s to %s", ctx.schedule_id, ctx.trigger.payload)
+
+
 @handler.on("stripe", "invoice.paid")
 async def send_receipt():
     pass
 
 
+REPORTS = [
+    ("acme", "0 9 * * MON", "Europe/Berlin"),
+    ("globex", "30 8 * * *; 0 17 * * *", "America/Chicago"),
+    ("initech", "@every 6h", "UTC"),
+]
+
+
 async def make_history():
-    """Runs each task's last ten instants, and a few events."""
+    """Runs each task's latest instants and a few events, stores schedules, and pauses a task."""
     now = datetime.now(UTC)
     for schedule in {task.schedule for task in handler.tasks.values() if task.schedule}:
         past = schedule.iter(now, reverse=True)
-        for instant in reversed([next(past) for _ in range(10)]):
+        for instant in reversed([next(past) for _ in range(24)]):
             with suppress(TickFailed):
                 await handler(Tick(at=instant, cron=schedule))
     for _ in range(4):
         await handler(Event("stripe", "invoice.paid"))
+    for customer, schedule, zone in REPORTS:
+        payload = {"to": f"reports@{customer}.example"}
+        await handler.schedules.put(
+            "send_report", customer, schedule, timezone=zone, payload=payload
+        )
+        stored = await handler.schedules.get("send_report", customer)
+        for instant in islice(stored.schedule.iter(now, reverse=True), 6):
+            await handler.rerun("send_report", instant, schedule_id=customer)
+    await handler.pause("send_report", "their trial has ended", schedule_id="initech")
+    await handler.pause("send_digest", "until the new template is approved")
 
 
 async def main(port):

@@ -1,6 +1,7 @@
 """A handler's tasks as the command line and the status page show them."""
 
 import math
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ FAR_FUTURE = 2**33  # in the year 2242
 
 
 class TaskView(NamedTuple):
+    """One task, in the words and times that a person reads."""
+
     name: str
     schedule: str | None  # the expression, without its zone
     description: str
@@ -37,13 +40,12 @@ async def overview(handler: CronHandler[Any], env: Any = None, recent: int = 1) 
 
 
 def view_of(node: TaskInfo, now: datetime, recent: list[Run]) -> TaskView:
+    """Describe one task, with its first run at or after `now`."""
     schedule = node.task.schedule
     events = tuple(f"{each.source} {each.name}" for each in node.task.listeners)
     expression = zone = None
     if schedule is not None:
-        expression = str(schedule)
-        if expression.startswith("CRON_TZ="):
-            expression = expression.partition(" ")[2]
+        expression = schedule.expression
         zone = zone_name(schedule.timezone or UTC)
         description = describe_cron(expression)
     elif node.follows:
@@ -55,3 +57,14 @@ def view_of(node: TaskInfo, now: datetime, recent: list[Run]) -> TaskView:
         None if instant is None else datetime.fromtimestamp(instant, node.schedules[0].timezone)
     )
     return TaskView(node.name, expression, description, zone, node.after, events, next_run, recent)
+
+
+def upstream_of(handler: CronHandler[Any], names: Iterable[str]) -> list[str]:
+    """Every task that one of these runs after, directly or not, nearest first."""
+    view, pending = handler.view, list(names)
+    found: dict[str, None] = {}
+    for name in pending:  # it grows as it is read
+        new = [each for each in view.task(name).after if each not in found]
+        found.update(dict.fromkeys(new))
+        pending += new
+    return list(found)

@@ -12,6 +12,7 @@ from cronroute.runtime.clock import clock
 from cronroute.runtime.text import new_id
 
 SESSION_SECONDS = 12 * 3600
+CONFIRMED_SECONDS = 60  # how long a check that a session is live counts, once the store is down
 CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
@@ -33,6 +34,7 @@ class Access:
     def __init__(self, token: bytes, sign_outs: SignOuts) -> None:
         self._token = token.strip()
         self._sign_outs = sign_outs
+        self._confirmed: dict[str, float] = {}  # when each session was last known to be live
         self._token_signature = self._sign("token", self._token.decode("latin-1"))
         self._cookie = f"cronroute-{self._sign('cookie', '')[:8]}"  # apps may share a host
 
@@ -67,11 +69,30 @@ class Access:
         is_foreign = "origin" in request.headers and origin != self._origin(request)
         if is_foreign or int(expiry) <= clock().time():
             return None
-        return Session(self._sign("id", text)[:32], int(expiry), self._sign("csrf", text))
+        return self._session(text)
+
+    def _session(self, text: str) -> Session:
+        expiry = int(text.partition(".")[0])
+        return Session(self._sign("id", text)[:32], expiry, self._sign("csrf", text))
 
     async def is_signed_in(self, session: Session | None) -> bool:
         """Whether the session is live. Raises StoreUnavailable if that can't be checked."""
-        return session is not None and not await self._sign_outs.has(session.id)
+        if session is None or await self._sign_outs.has(session.id):
+            return False
+        self._confirm(session)
+        return True
+
+    def was_signed_in(self, session: Session | None, at: float) -> bool:
+        """Whether this process knows that the session was live at about that time, or later."""
+        confirmed_at = self._confirmed.get(session.id, 0) if session else 0
+        return confirmed_at >= at - CONFIRMED_SECONDS
+
+    def _confirm(self, session: Session) -> None:
+        now = clock().time()
+        if session.id not in self._confirmed:
+            oldest = now - SESSION_SECONDS
+            self._confirmed = {each: at for each, at in self._confirmed.items() if at > oldest}
+        self._confirmed[session.id] = now
 
     async def require_token(self, request: Request) -> None:
         """Raise a 401 unless the request has the token."""
@@ -106,11 +127,14 @@ class Access:
         if not equal_in_constant_time(offered, session.csrf_token):
             raise HTTPException(403, "This didn't come from the status page. Reload the page.")
 
-    def sign_in(self, request: Request, response: Response) -> None:
+    async def sign_in(self, request: Request, response: Response) -> None:
         """Start a session, by setting its cookie on the response."""
+        if replaced := self.read_cookie(request):  # or no sign-out could ever end its copies
+            await self._sign_outs.add(replaced.id, replaced.expires_at)
         text = f"{int(clock().time()) + SESSION_SECONDS}.{self._origin(request)}.{new_id()}"
         value = f"{text}.{self._sign('session', text)}"
         self._set_cookie(request, response, value, SESSION_SECONDS)
+        self._confirm(self._session(text))
 
     async def sign_out(self, session: Session, request: Request, response: Response) -> None:
         """End a session, in this browser and for every copy of its cookie."""

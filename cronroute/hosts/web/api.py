@@ -1,51 +1,40 @@
-"""The JSON routes."""
+"""The JSON routes that tick and that read."""
 
 import asyncio
-import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
 
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from cronroute import (
-    Report,
-    Run,
-    Status,
-    StoreUnavailable,
-    Tick,
-    UnroutedTick,
-    ValidationError,
-    parse_cron,
-)
+from cronroute import Tick, ValidationError, parse_cron
 from cronroute.core.triggers import CLOCK_SKEW
-from cronroute.hosts.overview import overview
+from cronroute.hosts.overview import view_of
 from cronroute.hosts.web import vercel
-from cronroute.hosts.web.messages import parse_json, read_body, reply
+from cronroute.hosts.web.arguments import Arguments, as_client_error, read_moment
+from cronroute.hosts.web.messages import reply
+from cronroute.hosts.web.replies import iso, reply_with_runs, run_as_json, schedule_as_json
 from cronroute.hosts.web.site import Site
+from cronroute.hosts.web.summary import FRESH_SECONDS
+from cronroute.runtime.arguments import seconds
+from cronroute.runtime.clock import clock
 
-MOST_RUNS = 1000
-RUN_FILTERS = ("task", "status", "source", "since", "until", "cursor", "limit")
+RUN_FILTERS = ("task", "schedule_id", "status", "source", "since", "until", "cursor", "limit")
 
 
 async def tick(site: Site, request: Request) -> Response:
     """`/tick`: run the tasks that are due, and reply with their runs."""
-    with _as_client_error():
+    with as_client_error():
         calls = [site.handler(each, site.env) for each in _read_ticks(site, request)]
         reports = await asyncio.gather(*map(site.run, calls))
-    return _reply_with_runs(site, reports)
+    return reply_with_runs(site, reports)
 
 
 def _read_ticks(site: Site, request: Request) -> list[Tick]:
     query, headers = request.query_params, request.headers
     # Google Cloud Scheduler and Vercel Schedules each send the scheduled time.
     sent_time = headers.get("x-cloudscheduler-scheduletime", headers.get("ce-vssscheduledat"))
-    at = _moment(query.get("at", sent_time), "The tick's time")
+    at = read_moment(query.get("at", sent_time), "The tick's time")
     tick = Tick(at=at)
     if (tick.at - Tick().at).total_seconds() > CLOCK_SKEW and _remembers_instants(site):
         raise ValidationError(
@@ -67,129 +56,104 @@ def _remembers_instants(site: Site) -> bool:
     return site.handler.store is not None or site.handler.view.has_locks
 
 
-async def fire(site: Site, request: Request) -> Response:
-    """`/fire`: run one task now, with the JSON body as its payload."""
-    name = request.path_params.get("task_name", request.query_params.get("task", ""))
-    with _as_client_error(404):
-        site.handler.view.task(name)
-    body = await read_body(request, site.max_body)
-    payload = parse_json(body) if body.strip() else None
-    report = await site.run(site.handler.fire(name, payload, env=site.env))
-    return _reply_with_runs(site, [report], 409 if report[name].status is Status.SKIPPED else 200)
-
-
 async def tasks(site: Site, request: Request) -> Response:
-    """`/tasks`: list each task, with its next and latest run."""
+    """`/tasks`: list the tasks, with each one's next and latest run. `limit` gives one page."""
+    arguments, handler = Arguments(request.query_params), site.handler
+    names, cursor = list(handler.tasks), None
+    with as_client_error():
+        if after := arguments.text("cursor"):
+            names = names[names.index(handler.view.task(after).name) + 1 :]
+        if len(names) > (limit := arguments.limit(default=len(names))):
+            names, cursor = names[:limit], names[limit - 1]
+    nodes = [handler.view.task(name) for name in names]
+    latest = {} if handler.store is None else await handler.latest_runs(names, env=site.env)
+    now = datetime.fromtimestamp(clock().time(), UTC)
     listed = []
-    for view in await overview(site.handler, site.env):
-        task = view._asdict() | {"next_run": _iso(view.next_run)}
+    for node in nodes:
+        view = view_of(node, now, latest.get(node.name, []))
+        task = view._asdict() | {"next_run": iso(view.next_run)}
         del task["recent"]
-        listed.append(
-            task | {"last_run": _run_as_json(site, view.recent[0]) if view.recent else None}
-        )
-    return reply({"tasks": listed})
+        last_run = run_as_json(site, view.recent[0]) if view.recent else None
+        listed.append(task | {"last_run": last_run})
+    return reply({"tasks": listed, "next_cursor": cursor})
 
 
 async def runs(site: Site, request: Request) -> Response:
     """`/runs`: list one page of history, newest first."""
-    if site.handler.store is None:
-        raise HTTPException(501, "This handler has no store, so it keeps no runs. Give it store=.")
-    query = {name: value for name, value in request.query_params.items() if value}
-    with _as_client_error():
-        if unknown := query.keys() - RUN_FILTERS:
-            raise ValidationError(f"{min(unknown)!r:.60} is none of {', '.join(RUN_FILTERS)}.")
-        text = query.get("limit", "100")
-        if not re.fullmatch("[0-9]{1,4}", text) or not 0 < (limit := int(text)) <= MOST_RUNS:
-            raise ValidationError(f"limit is a number from 1 to {MOST_RUNS}, not {text!r:.60}.")
+    site.require_store()
+    with as_client_error():
+        arguments = Arguments(request.query_params, RUN_FILTERS)
+        limit = arguments.limit()
         found = await site.handler.history(
-            query.get("task"),
-            status=query.get("status", "").lower() or None,
-            source=query.get("source"),
-            since=_moment(query.get("since"), "since"),
-            until=_moment(query.get("until"), "until"),
-            before=query.get("cursor"),
+            arguments.text("task"),
+            schedule_id=arguments.text("schedule_id"),
+            status=(arguments.text("status") or "").lower() or None,
+            source=arguments.text("source"),
+            since=read_moment(arguments.text("since"), "since"),
+            until=read_moment(arguments.text("until"), "until"),
+            before=arguments.text("cursor"),
             limit=limit + 1,
             env=site.env,
         )
     cursor = found[limit - 1].cursor if len(found) > limit else None
-    return reply(
-        {"runs": [_run_as_json(site, run) for run in found[:limit]], "next_cursor": cursor}
-    )
+    return reply({"runs": [run_as_json(site, run) for run in found[:limit]], "next_cursor": cursor})
 
 
-async def explain(site: Site, request: Request) -> Response:
-    """`/explain`: describe an expression, and give its next three runs."""
-    query = request.query_params
-    with _as_client_error():
-        zone = query.get("timezone", "").strip() or None
-        schedule = parse_cron(query.get("cron", ""), timezone=zone)
-        instants = islice(schedule.iter(Tick().at.astimezone(site.handler.timezone)), 3)
-        return reply({"description": schedule.describe(), "next_runs": list(map(_iso, instants))})
+async def schedules(site: Site, request: Request) -> Response:
+    """`/schedules`: list one page of a task's stored schedules, in the order of their ids."""
+    site.require_store()
+    with as_client_error():
+        name, arguments = await Arguments.for_task(site, request, "prefix", "cursor", "limit")
+        limit = arguments.limit()
+        found = await site.handler.schedules.list(
+            name,
+            after=arguments.text("cursor"),
+            prefix=arguments.text("prefix") or "",
+            limit=limit + 1,
+            env=site.env,
+        )
+    listed = [schedule_as_json(site, each) for each in found[:limit]]
+    cursor = found[limit - 1].id if len(found) > limit else None
+    return reply({"schedules": listed, "next_cursor": cursor})
 
 
-@contextmanager
-def _as_client_error(status: int = 400) -> Iterator[None]:
-    """Turn an error that the request's input caused into a reply with this status."""
-    try:
-        yield
-    except (ValidationError, UnroutedTick) as error:
-        raise HTTPException(status, str(error)) from None
-
-
-def _moment(text: str | None, what: str) -> datetime | None:
-    if text is None:
-        return None
-    try:
-        if re.fullmatch(r"[0-9]{9,10}(\.[0-9]+)?", text := text.strip().upper()):
-            return datetime.fromtimestamp(float(text), UTC)
-        # In a query, the "+" of an offset that wasn't escaped arrives as a space.
-        moment = datetime.fromisoformat(re.sub(r"(:[0-9.]+) (?=[0-9:]{2,5}$)", r"\1+", text))
-        if 1970 <= moment.year < 2200:
-            return moment
-    except ValueError:
-        pass
-    raise ValidationError(
-        f"{what} is a time such as 2027-01-31T09:00:00Z, or epoch seconds, not {text!r:.60}."
-    )
-
-
-def _iso(moment: datetime | None) -> str | None:
-    return moment.isoformat() if moment else None
-
-
-def _reply_with_runs(site: Site, reports: list[Report], status: int = 200) -> Response:
-    if failures := [run for report in reports for run in report.failures]:
-        status = 503 if all(isinstance(run.error, StoreUnavailable) for run in failures) else 500
-    listed = [
-        _run_as_json(site, run) | {"result": _result(site, run)}
-        for report in reports
-        for run in report.all_runs()
+async def health(site: Site, request: Request) -> Response:
+    """`/health`: reply 200 if no task is failing or overdue, and else 503 with the problems."""
+    site.require_store()
+    summary, arguments = site.summary, Arguments(request.query_params)
+    with as_client_error():
+        max_age = seconds(arguments.number_or_text("max_age", FRESH_SECONDS), "max_age")
+    if name := arguments.text("task"):
+        with as_client_error(404):
+            site.handler.view.task(name)
+        read_at = clock().time()
+        await summary.read([name])
+    else:
+        # Reading one task now shows that the store still answers.
+        await summary.update(min(max_age, FRESH_SECONDS), list(islice(site.handler.tasks, 1)))
+        read_at = summary.read_at or 0
+    standings = {task: each for task, each in summary.standings.items() if name in (None, task)}
+    problems = [
+        {
+            "task": problem.task,
+            "schedule_id": problem.schedule_id,
+            "kind": problem.kind,
+            "since": iso(problem.since),
+            "detail": site.redact(problem.detail),
+        }
+        for standing in standings.values()
+        for problem in standing.problems
     ]
-    return reply({"ok": status == 200, "runs": listed}, status)
-
-
-def _run_as_json(site: Site, run: Run) -> dict[str, Any]:
-    return {
-        "task": run.task,
-        "status": run.status,
-        "reason": run.reason and site.redact(run.reason),
-        "scheduled_at": _iso(run.scheduled_at),
-        "started_at": _iso(run.started_at),
-        "duration": run.duration,
-        "attempts": run.attempts,
-        "source": run.source,
-        "event": run.event,
-        "event_id": run.event_id,
-        "trace_id": run.trace_id,
+    paused = {
+        task: {"since": iso(pause.since), "reason": pause.reason and site.redact(pause.reason)}
+        for task, standing in standings.items()
+        if (pause := standing.pause)
     }
-
-
-def _result(site: Site, run: Run) -> Any:
-    """What the task returned, if it has `keep_result` and that is JSON. Others may be secret."""
-    task = site.handler.tasks.get(run.task)
-    if run.result is None or task is None or not task.keep_result:
-        return None
-    try:
-        return json.loads(site.redact(json.dumps(run.result, allow_nan=False)))
-    except Exception:  # encoding may run any code
-        return None
+    content = {
+        "ok": not problems,
+        "problems": problems,
+        "paused": paused,
+        "running": [task for task, standing in standings.items() if standing.is_running],
+        "checked_at": iso(datetime.fromtimestamp(read_at, UTC)),
+    }
+    return reply(content, 503 if problems else 200)

@@ -14,19 +14,29 @@ from starlette.routing import Route
 from starlette.types import Lifespan
 
 from cronroute import CronHandler, StoreUnavailable, ValidationError
-from cronroute.hosts.web import api, page
+from cronroute.hosts.web import api, controls, explain, page, rendering, sign_in
 from cronroute.hosts.web.access import Access
 from cronroute.hosts.web.messages import reply
+from cronroute.hosts.web.request_keys import RequestKeys
 from cronroute.hosts.web.rows import Rows
 from cronroute.hosts.web.secrets import Redactor, check_token
 from cronroute.hosts.web.sign_outs import SignOuts
 from cronroute.hosts.web.site import Site
+from cronroute.hosts.web.summary import Summary
 from cronroute.hosts.web.webhooks import Webhook, receive
-from cronroute.runtime.arguments import count
+from cronroute.runtime.arguments import Duration, count, seconds
 
 View = Callable[[Site, Request], Awaitable[Response]]
 AccessCheck = Callable[[Request], Awaitable[None]]
 
+TASK_ROUTES: list[tuple[str, list[str], View]] = [
+    ("fire", ["POST"], controls.fire),
+    ("pause", ["POST"], controls.pause),
+    ("resume", ["POST"], controls.resume),
+    ("rerun", ["POST"], controls.rerun),
+    ("backfill", ["GET", "POST"], controls.backfill),
+    ("schedules", ["GET"], api.schedules),
+]
 HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
@@ -48,6 +58,7 @@ def create_app(
     env: Any = None,
     max_body: int = 1024 * 1024,
     lifespan: Lifespan[Starlette] | None = None,
+    overdue_after: Duration = "2m",
 ) -> Starlette:
     """Make an ASGI app that serves a handler's HTTP routes, webhooks and status page.
 
@@ -62,6 +73,7 @@ def create_app(
         max_body: The largest request body to accept, in bytes.
         lifespan: Starlette's start-up and shutdown hook. If you mount this app in another, give
             it to that one instead, since a mounted app's never runs.
+        overdue_after: How late a run may be before the page and `/health` call it overdue.
 
     Returns:
         A Starlette app, to serve as it is or to mount under any prefix.
@@ -80,25 +92,32 @@ def create_app(
     rows = Rows(handler, env)
     access = Access(key, SignOuts(rows))
     redact = Redactor([key, *(secret for hook in hooks for secret in hook.verifier.secrets)])
-    site = Site(handler, env, rows, access, redact, count(max_body, "max_body"))
+    summary = Summary(handler, env, seconds(overdue_after, "overdue_after"))
+    body_limit = count(max_body, "max_body")
+    site = Site(handler, env, rows, access, redact, body_limit, summary, RequestKeys(rows))
     site.lifespan_pending = lifespan is not None
 
     user = access.require_token_or_session
     table: list[tuple[str, list[str], View, AccessCheck | None]] = [
         ("/tick", ["GET", "POST"], api.tick, access.require_token),  # a cookie never fires a GET
         ("/tasks", ["GET"], api.tasks, user),
-        ("/tasks/{task_name:path}/fire", ["POST"], api.fire, user),
-        ("/fire", ["POST"], api.fire, user),
+        *(
+            (f"{prefix}/{name}", methods, view, user)
+            for name, methods, view in TASK_ROUTES
+            for prefix in ("/tasks/{task_name:path}", "")  # or with ?task=
+        ),
         ("/runs", ["GET"], api.runs, user),
-        ("/explain", ["GET"], api.explain, access.require_token_or_cookie),
+        ("/health", ["GET", "HEAD"], api.health, user),
+        ("/explain", ["GET"], explain.explain, access.require_token_or_cookie),
         *((f"/webhooks/{h.name}", h.methods, partial(receive, h), None) for h in hooks),
     ]
     table += [(f"{row[0]}/", *row[1:]) for row in table]  # few senders follow a redirect
     table += [
         ("/", ["GET", "HEAD"], page.status, None),
-        ("/sign-in", ["GET", "POST"], page.sign_in, None),
-        ("/sign-out", ["POST"], page.sign_out, None),
-        ("/static/{asset}", ["GET"], page.asset, None),
+        ("/refresh", ["POST"], page.status, None),  # it only reads: see page.status
+        ("/sign-in", ["GET", "POST"], sign_in.sign_in, None),
+        ("/sign-out", ["POST"], sign_in.sign_out, None),
+        ("/static/{version}/{asset}", ["GET"], rendering.asset, None),
     ]
     app = Starlette(
         routes=[_route(site, *row) for row in table],

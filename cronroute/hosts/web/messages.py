@@ -1,6 +1,7 @@
 """Reads the bodies of requests, and writes JSON replies."""
 
 import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -32,12 +33,19 @@ async def read_body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-def parse_json(body: bytes | str) -> Any:
-    """Decode JSON, or raise a 400."""
+def parse_json(body: bytes | str, *, strict: bool = False) -> Any:
+    """Decode JSON, or raise a 400. `strict` refuses NaN, and numbers too large for a float."""
+    number = _finite_number if strict else None
     try:
-        return json.loads(body)
+        return json.loads(body, parse_float=number, parse_constant=number)
     except (ValueError, RecursionError) as error:
         raise HTTPException(400, f"The body isn't valid JSON: {error}") from None
+
+
+def _finite_number(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.30} isn't a finite number.")
+    return number
 
 
 def form_pairs(body: bytes) -> list[tuple[str, str]]:

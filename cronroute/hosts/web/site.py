@@ -10,8 +10,10 @@ from starlette.exceptions import HTTPException
 from cronroute import CronHandler, Report, ValidationError
 from cronroute.core.report import report_of
 from cronroute.hosts.web.access import Access
+from cronroute.hosts.web.request_keys import RequestKeys
 from cronroute.hosts.web.rows import Rows
 from cronroute.hosts.web.secrets import Redactor
+from cronroute.hosts.web.summary import Summary
 from cronroute.runtime.tasks import cancel_and_wait
 
 T = TypeVar("T")
@@ -29,6 +31,10 @@ class Site:
     access: Access
     redact: Redactor
     max_body: int
+    summary: Summary
+    request_keys: RequestKeys
+    backfills: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The backfills that this process is running: each task's instants done, and their total."""
     lifespan_pending: bool = False
     """Whether the user gave a lifespan that the server hasn't started."""
     _running: set[asyncio.Task[Any]] = field(default_factory=set)
@@ -45,7 +51,19 @@ class Site:
 
         The tasks carry on if the request is cancelled.
         """
-        return await asyncio.shield(self.track(asyncio.create_task(report_of(call))))
+        return await asyncio.shield(self.track(asyncio.create_task(self._noting_changes(call))))
+
+    async def _noting_changes(self, call: Awaitable[Report]) -> Report:
+        report = await report_of(call)
+        self.summary.mark_changed(run.task for run in report.all_runs())
+        return report
+
+    def require_store(self) -> None:
+        """Raise a 501 if the handler has no store."""
+        if self.handler.store is None:
+            raise HTTPException(
+                501, "This handler has no store, so it keeps no runs. Give it store=."
+            )
 
     def track(self, work: asyncio.Task[T]) -> asyncio.Task[T]:
         """Keep `work` alive after its request has ended, and wait for it at shutdown."""
@@ -55,6 +73,7 @@ class Site:
 
     async def finish_work(self) -> None:
         """At shutdown, wait for tasks that are still running. Cancel those that take too long."""
+        await self.summary.close()
         deadline = asyncio.get_running_loop().time() + SHUTDOWN_GRACE
         while self._running and (left := deadline - asyncio.get_running_loop().time()) > 0:
             await asyncio.wait(set(self._running), timeout=left)

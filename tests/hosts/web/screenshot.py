@@ -16,8 +16,13 @@ def main(path="docs/images/status-page.png"):
     logging.disable()
     asyncio.run(web_demo.make_history())
     with serving(create_app(web_demo.handler, token=TOKEN)) as url, chromium() as browser:
-        page = browser.new_page(viewport={"width": 1240, "height": 800}, device_scale_factor=1.5)
+        size = {"width": 1240, "height": 800}
+        page = browser.new_page(viewport=size, device_scale_factor=1.5, bypass_csp=True)
         sign_in(page, url)
+        page.get_by_text("send_report", exact=True).click()
+        page.locator(".schedule").first.wait_for()
+        page.mouse.move(0, 0)
+        page.add_style_tag(content="main { padding-bottom: 24px }")
         image = Image.open(io.BytesIO(page.screenshot(full_page=True)))
     image.convert("RGB").quantize(kmeans=1).save(path, optimize=True)
 

@@ -15,6 +15,12 @@ from cronroute.testing.virtual_time import run_virtual
 from tests.hosts.web.support import BEARER, TOKEN, client_of, nothing, raising
 from tests.servers import redis_server
 
+CONTROLS = [
+    "/tasks/private/pause",
+    "/resume?task=private",
+    "/tasks/private/rerun?at=2024-01-01T00:00",
+    "/tasks/private/backfill?start=2024-01-01T00:00:10&end=2024-01-01T00:00:20",
+]
 GUARDED = [
     ("GET", "/"),
     ("GET", "/tick"),
@@ -24,6 +30,11 @@ GUARDED = [
     ("GET", "/explain?cron=@daily"),
     ("POST", "/tasks/private/fire"),
     ("POST", "/fire?task=private"),
+    ("POST", "/refresh"),
+    ("GET", "/health"),
+    ("GET", "/tasks/private/schedules"),
+    *(("POST", path) for path in CONTROLS),
+    ("GET", CONTROLS[-1]),
 ]
 HOME = {"Origin": "https://cron.example"}
 
@@ -97,7 +108,8 @@ def test_a_cookie_alone_fires_nothing(start, handler):
     fire = "/tasks/private/fire"
     assert client.get("/tick").status_code == 401
     assert client.post("/tick", headers=csrf).status_code == 401
-    assert client.post(fire).status_code == 403
+    for path in (fire, *CONTROLS):
+        assert client.post(path).status_code == 403
     assert client.post(fire, headers={"X-CSRF-Token": "é".encode()}).status_code == 403
     for origin in ("http://elsewhere", "http://home:81", "null"):
         assert client.post(fire, headers=csrf | {"Origin": origin}).status_code == 401
@@ -112,6 +124,18 @@ def test_sign_out(start, handler):
     assert client.post("/sign-out").status_code == 403
     assert client.post("/sign-out", data={"csrf": csrf}).status_code == 303
     assert client.get("/tasks").status_code == 401
+
+
+def test_a_second_sign_in_ends_the_session_that_it_replaces(start, handler):
+    client = start(handler, headers={})
+    old_csrf = signed_in(client)
+    copy = {"Cookie": "=".join(*client.cookies.items())}
+    signed_in(client)
+    assert client.get("/tasks", headers=copy).status_code == 401
+    asked = client.post("/sign-out", data={"csrf": old_csrf})
+    assert (asked.status_code, "still signed in" in asked.text) == (403, True)
+    client.post("/sign-out", data={"csrf": old_csrf}, headers={"Origin": "http://elsewhere"})
+    assert client.get("/tasks").status_code == 200
 
 
 def test_a_copied_cookie_ends_at_sign_out_on_redis(start):

@@ -9,30 +9,8 @@ from starlette.responses import HTMLResponse
 from cronroute import CronHandler, Task
 from cronroute.hosts.web import create_app
 from cronroute.stores import MemoryStore
-from tests.hosts.web.support import TOKEN, chromium, crowd, nothing, raising, serving, sign_in
-
-MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'&amp; {{ 7*7 }}"
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """A page that must raise no error, open no alert and break no content policy."""
-    faults = []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda m: "Security Policy" in m.text and faults.append(m.text))
-        yield page
-    assert faults == []
+from tests.hosts.web.reader import MARKUP, fire, row
+from tests.hosts.web.support import TOKEN, crowd, nothing, raising, serving, sign_in
 
 
 @pytest.fixture
@@ -46,17 +24,6 @@ def handler():
     )
     handler.add("then", Task(nothing, after=["echo"]))
     return handler
-
-
-def row(page, name):
-    return page.locator(".task", has=page.locator("b").get_by_text(name, exact=True))
-
-
-def fire(page, task, payload=""):
-    task.get_by_role("button", name="Run now").click()
-    page.get_by_label("Payload").fill(payload)
-    page.get_by_role("button", name="Run", exact=True).click()
-    return page.locator("#fire output")
 
 
 def mounted(app):
@@ -172,7 +139,7 @@ def test_nothing_overflows_and_dark_is_dark(page, width):
         page.locator("summary").click()
         fire(page, page.locator(".task"))
         expect(page.locator(".runs .reason")).to_be_visible()
-        for box in ("html", ".tasks", "dialog"):
+        for box in ("html", ".tasks", "#control"):
             assert page.locator(box).evaluate("box => box.scrollWidth <= box.clientWidth"), box
         for scheme, colour in [("light", "rgb(245, 246, 249)"), ("dark", "rgb(14, 16, 22)")]:
             page.emulate_media(color_scheme=scheme)
@@ -188,14 +155,6 @@ def test_the_page_refreshes_itself_and_says_when_it_cannot(page, handler):
         expect(row(page, "new")).to_be_visible()
     page.clock.fast_forward(10_000)
     expect(page.get_by_text("isn't answering")).to_be_visible()
-
-
-def test_an_ended_session_leads_to_the_sign_in(page, handler):
-    with serving(create_app(handler, token=TOKEN)) as url:
-        sign_in(page, url)
-        page.context.clear_cookies()
-        fire(page, row(page, "echo"))
-        expect(page.get_by_label("Token")).to_be_visible()
 
 
 def test_another_origin_fires_nothing_through_a_signed_in_browser(page, handler):

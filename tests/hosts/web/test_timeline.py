@@ -26,8 +26,11 @@ def test_it_agrees_with_listing_every_run(now, zone):
     }
     runs["join"] = [t for t in runs["t0"] if t in runs["t1"]]
 
-    outlook = timeline.outlook(nodes.values(), local)
-    assert outlook.first == min((times[0], name) for name, times in runs.items() if times)
+    outlook = timeline.Outlook(nodes.values(), local)
+    assert outlook.first(local) == min((times[0], name) for name, times in runs.items() if times)
+    later = start + timedelta(minutes=95)
+    coming = (t for times in runs.values() for t in times if t >= later.timestamp())
+    assert outlook.first(later)[0] == min(coming)
     assert {hour.minute for hour, _ in outlook.hours[1:]} == {0}
     edges = [start.timestamp(), *(hour.timestamp() for hour, _ in outlook.hours[1:])]
     assert [due for _, due in outlook.hours] == [
@@ -50,6 +53,6 @@ def test_a_per_second_schedule_costs_one_search_a_slot(monkeypatch):
 
     monkeypatch.setattr(Node, "instants", counting)
     now = datetime.fromisoformat("2031-01-01T00:30Z")
-    outlook = timeline.outlook(handler._router.graph.nodes.values(), now)
+    outlook = timeline.Outlook(handler._router.graph.nodes.values(), now)
     assert [due for _, due in outlook.hours] == [500] * 25
     assert len(found) == 25

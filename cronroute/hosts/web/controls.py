@@ -1,0 +1,156 @@
+"""The JSON routes that act on one task. Each takes its name in the path, or as `task`."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import datetime
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from cronroute import CronrouteError, Run, Status
+from cronroute.hosts.web.arguments import Arguments, as_client_error, task_named
+from cronroute.hosts.web.messages import parse_json, read_body, reply
+from cronroute.hosts.web.replies import failure_status, iso, reply_with_runs, run_as_json
+from cronroute.hosts.web.site import Site
+
+JSON_LINES = "application/x-ndjson"
+KEEP_ALIVE_SECONDS = 10  # a proxy closes a connection that is silent for long
+PREVIEW_SIZE = 1000
+
+OnProgress = Callable[[Run, int, int], object]
+
+log = logging.getLogger("cronroute")
+
+
+async def fire(site: Site, request: Request) -> Response:
+    """`/fire`: run a task now, with the JSON body as its payload."""
+    query = Arguments(request.query_params)
+    name = task_named(site, request, query.text("task"))
+    with as_client_error():
+        upstream = query.flag("upstream")
+    body = await read_body(request, site.max_body)
+    payload = parse_json(body, strict=True) if body.strip() else None
+    await site.request_keys.use(request, "fire", name)
+    report = await site.run(site.handler.fire(name, payload, env=site.env, upstream=upstream))
+    return reply_with_runs(site, [report], 409 if report[name].status is Status.SKIPPED else 200)
+
+
+async def pause(site: Site, request: Request) -> Response:
+    """`/pause`: pause a task, or one of its stored schedules."""
+    site.require_store()
+    with as_client_error():
+        name, arguments = await Arguments.for_task(site, request, "reason", "schedule_id")
+        reason, schedule_id = arguments.text("reason"), arguments.text("schedule_id")
+        await site.handler.pause(name, reason, schedule_id=schedule_id, env=site.env)
+    site.summary.mark_changed([name])
+    return reply({"ok": True})
+
+
+async def resume(site: Site, request: Request) -> Response:
+    """`/resume`: undo a pause."""
+    site.require_store()
+    with as_client_error():
+        name, arguments = await Arguments.for_task(site, request, "schedule_id")
+        await site.handler.resume(name, schedule_id=arguments.text("schedule_id"), env=site.env)
+    site.summary.mark_changed([name])
+    return reply({"ok": True})
+
+
+async def rerun(site: Site, request: Request) -> Response:
+    """`/rerun`: run one past instant of a task again."""
+    site.require_store()
+    with as_client_error():
+        name, arguments = await Arguments.for_task(
+            site, request, "at", "timezone", "upstream", "schedule_id"
+        )
+        at, upstream = arguments.moment("at"), arguments.flag("upstream")
+        schedule_id = arguments.text("schedule_id")
+        await site.request_keys.use(request, "rerun", name)
+        report = await site.run(
+            site.handler.rerun(name, at, upstream=upstream, schedule_id=schedule_id, env=site.env)
+        )
+    return reply_with_runs(site, [report])
+
+
+async def backfill(site: Site, request: Request) -> Response:
+    """`/backfill`: GET lists a range's instants that have no success, and POST runs them."""
+    site.require_store()
+    with as_client_error():
+        name, arguments = await Arguments.for_task(
+            site, request, "start", "end", "timezone", "upstream"
+        )
+        start, end = arguments.moment("start"), arguments.moment("end")
+        upstream, zone = arguments.flag("upstream"), arguments.zone()
+        plan = await site.handler.plan_backfill(name, start, end, env=site.env)
+        if request.method == "GET":
+            shown = [at.astimezone(zone) if zone else at for at in plan[:PREVIEW_SIZE]]
+            return reply({"total": len(plan), "instants": list(map(iso, shown))})
+        await site.request_keys.use(request, "backfill", name)
+
+        def begin(on_progress: OnProgress) -> asyncio.Task[list[Run]]:
+            work = _backfill(site, name, start, end, upstream, on_progress)
+            return site.track(asyncio.create_task(work))
+
+        if JSON_LINES in request.headers.get("accept", ""):
+            return _stream_progress(site, begin, len(plan))
+        runs = await asyncio.shield(begin(lambda run, done, total: None))
+    listed = [run_as_json(site, run) for run in runs]
+    status = failure_status(runs) or 200
+    return reply({"ok": status == 200, "runs": listed}, status)
+
+
+async def _backfill(
+    site: Site, name: str, start: datetime, end: datetime, upstream: bool, tell: OnProgress
+) -> list[Run]:
+    has_progress = False  # if not, what the page shows may belong to another backfill
+
+    def on_progress(run: Run, done: int, total: int) -> None:
+        nonlocal has_progress
+        has_progress, site.backfills[name] = True, (done, total)
+        site.summary.mark_changed([name])
+        tell(run, done, total)
+
+    try:
+        return await site.handler.backfill(
+            name, start, end, upstream=upstream, on_progress=on_progress, env=site.env
+        )
+    finally:
+        if has_progress:
+            site.backfills.pop(name, None)
+
+
+def _stream_progress(
+    site: Site, begin: Callable[[OnProgress], asyncio.Task[list[Run]]], planned: int
+) -> Response:
+    """Reply with a line of JSON for each run as it ends, and a last one with `ok` or `error`."""
+    pending: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+
+    def on_progress(run: Run, done: int, total: int) -> None:
+        pending.put_nowait({"done": done, "total": total, "run": run_as_json(site, run)})
+
+    async def finish(work: Awaitable[list[Run]]) -> None:
+        last_line: dict[str, Any] = {"error": "The backfill stopped. The server's log says why."}
+        try:
+            last_line = {"ok": failure_status(await work) is None}
+        except CronrouteError as error:
+            last_line = {"error": site.redact(str(error))}
+        except Exception:
+            log.exception("a backfill stopped")
+        finally:
+            pending.put_nowait(last_line)
+
+    async def lines() -> AsyncIterator[str]:
+        line: dict[str, Any] = {"done": 0, "total": planned}
+        while "done" in line:
+            yield json.dumps(line) + "\n"
+            try:
+                line = await asyncio.wait_for(pending.get(), KEEP_ALIVE_SECONDS)
+            except TimeoutError:
+                line.pop("run", None)
+        yield json.dumps(line) + "\n"
+
+    site.track(asyncio.create_task(finish(begin(on_progress))))
+    return StreamingResponse(lines(), headers={"X-Accel-Buffering": "no"}, media_type=JSON_LINES)

@@ -1,0 +1,215 @@
+// The dialog that runs, reruns, backfills, pauses and resumes. No click in it runs a task twice.
+
+import { $, $$, element, itemOf, wallTime } from "./dom.js";
+import { refresh } from "./refresh.js";
+import { request } from "./session.js";
+
+const VERBS = { fire: "Run", rerun: "Rerun", backfill: "Backfill", pause: "Pause", resume: "Resume" };
+const PREVIEWED = 5;
+
+const dialog = $("#control");
+const form = $("form", dialog);
+const output = $("output", dialog);
+const confirm = $("#confirm");
+let use; // the dialog's present use: an answer to an earlier one mustn't land in it
+
+const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+const problem = (text) => element("p", "problem", text);
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+function open(button) {
+  const { control, at, when, now } = button.dataset;
+  const row = button.closest(".task");
+  const upstream = JSON.parse(row.dataset.upstream);
+  use = { ...itemOf(button), control, at, zone: row.dataset.zone, item: button.closest(".item"), button };
+  Object.assign(use, { key: newKey(), tries: 0, isBusy: false, isDone: false, isPreviewed: false });
+  form.reset();
+  output.replaceChildren();
+  for (const part of $$("[data-for]", form)) part.hidden = !part.dataset.for.split(" ").includes(control);
+  $("#control-title").textContent = `${VERBS[control]} ${use.scheduleId ? `${use.scheduleId} of ` : ""}${use.task}`;
+  $("#instant").textContent = when ?? "";
+  $("#zone").textContent = use.zone;
+  $("#upstream").hidden ||= upstream.length === 0;
+  $("#upstream b").textContent = upstream.join(", ");
+  // A fired task has no other way to their results. For a past instant, they have usually run.
+  form.upstream.checked = control === "fire" && upstream.length > 0;
+  if (now) {
+    form.start.value = new Date(new Date(`${now}Z`) - 86_400_000).toISOString().slice(0, 16);
+    form.end.value = now;
+  }
+  showButtons();
+  dialog.showModal();
+  ({ pause: form.reason, backfill: form.start }[control] ?? confirm).focus();
+}
+
+// Once it has run, the main button stays off. Running again takes another button, or an edit.
+function showButtons() {
+  confirm.textContent = use.control === "backfill" && !use.isPreviewed ? "Preview" : VERBS[use.control];
+  confirm.disabled = use.isBusy || use.isDone;
+  $("#again").hidden = use.control === "backfill" || !use.isDone;
+  $("#again").disabled = use.isBusy;
+}
+
+function argumentsOf({ control, task, scheduleId, at, zone }) {
+  const upstream = form.upstream.checked;
+  const own = {
+    pause: { reason: form.reason.value.trim(), schedule_id: scheduleId },
+    resume: { schedule_id: scheduleId },
+    rerun: { at, upstream, schedule_id: scheduleId },
+    backfill: { start: form.start.value, end: form.end.value, timezone: zone, upstream },
+    fire: { upstream },
+  };
+  return { task, ...own[control] };
+}
+
+async function post(mine, accept = "application/json") {
+  const given = argumentsOf(mine);
+  const [url, body] =
+    mine.control === "fire"
+      ? [`fire?${new URLSearchParams(given)}`, form.payload.value]
+      : [mine.control, JSON.stringify(given)];
+  const send = () => {
+    const csrf = $("#csrf")?.value ?? "";
+    const headers = { Accept: accept, "Content-Type": "application/json", "Idempotency-Key": mine.key, "X-CSRF-Token": csrf };
+    return request(url, { method: "POST", headers, body });
+  };
+  let response = await send();
+  if (response.status === 403) {
+    await refresh(); // nothing ran: another tab has signed in, and so changed the CSRF token
+    response = await send();
+  }
+  return response;
+}
+
+function outcome(run, label = run.task) {
+  const badge = element("span", `badge ${run.status}`, run.status);
+  const detail = element("span", "reason", run.reason ?? run.result_text ?? "");
+  return element("p", "outcome", badge, element("b", "", label), detail);
+}
+
+// Throws for a reply that isn't the app's own, such as a gateway's when it gives up waiting.
+function refusal(response, answer) {
+  if (typeof answer.error !== "string") throw new Error("The app didn't answer.");
+  return problem(response.status === 401 ? "Nothing was done, because your session had ended. Try again." : answer.error);
+}
+
+async function change(mine, show) {
+  const response = await post(mine);
+  if (!response.ok) return show(refusal(response, await response.json()));
+  mine.isDone = true;
+  if (mine === use) dialog.close();
+}
+
+async function run(mine, show) {
+  show(element("p", "muted", "Running. It goes on if you close this."));
+  const response = await post(mine);
+  const answer = await response.json();
+  if (answer.runs) {
+    const time = new Date().toLocaleTimeString("en-GB", { timeZoneName: "short" });
+    const heading = element("h3", "", `Run ${++mine.tries}`, element("small", "", `ended at ${time}`));
+    show(heading, ...answer.runs.map((each) => outcome(each)));
+  } else {
+    show(refusal(response, answer));
+  }
+  mine.key = newKey();
+  mine.isDone = Boolean(answer.runs) || response.status === 409;
+}
+
+async function preview(mine, show) {
+  const query = () => String(new URLSearchParams(argumentsOf(mine)));
+  const asked = query();
+  const response = await request(`backfill?${asked}`);
+  const answer = await response.json();
+  if (asked !== query()) return show(); // it was edited meanwhile
+  if (!response.ok) return show(refusal(response, answer));
+  if (answer.total === 0) return show(element("p", "", "There is nothing to run: no scheduled time in this range lacks a success."));
+  const first = answer.instants.slice(0, PREVIEWED).map((iso) => element("code", "", wallTime(iso)));
+  const rest = answer.total > PREVIEWED ? `and ${(answer.total - PREVIEWED).toLocaleString("en")} more` : "";
+  show(element("h3", "", `It would make ${counted(answer.total, "run")}`), ...first, element("p", "muted", rest));
+  mine.isPreviewed = true;
+}
+
+async function* jsonLines(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+    const lines = (rest + chunk.value).split("\n");
+    rest = lines.pop();
+    yield* lines.map((line) => JSON.parse(line));
+  }
+}
+
+async function backfill(mine, show) {
+  const response = await post(mine, "application/x-ndjson");
+  mine.isPreviewed = false; // whatever happens, the next one starts with a new preview
+  if (!response.ok) return show(refusal(response, await response.json()));
+  const [heading, bar, note] = [element("h3", ""), element("progress", ""), element("p", "muted", "It goes on if you close this.")];
+  const failures = element("div", "");
+  let failed = 0;
+  show(heading, bar, note, failures);
+  for await (const line of jsonLines(response)) {
+    if (!("done" in line)) {
+      mine.isDone = true;
+      return note.replaceWith(line.error ? problem(line.error) : element("p", "", "The backfill has ended."));
+    }
+    if (line.run && line.run.status !== "succeeded" && ++failed <= 50) {
+      failures.append(outcome(line.run, wallTime(line.run.scheduled_at)));
+    }
+    heading.textContent = `${line.done.toLocaleString("en")} of ${counted(line.total, "run")} done${failed ? `, ${failed} without success` : ""}`;
+    Object.assign(bar, { max: line.total || 1, value: line.done });
+  }
+  throw new Error("The reply was cut short.");
+}
+
+async function act() {
+  const mine = use;
+  if (mine.isBusy) return;
+  const show = (...lines) => mine === use && output.replaceChildren(...lines);
+  const steps = { fire: run, rerun: run, pause: change, resume: change, backfill: mine.isPreviewed ? backfill : preview };
+  const step = steps[mine.control];
+  if (step === preview) mine.key = newKey();
+  mine.isBusy = true;
+  output.focus({ preventScroll: true }); // so that a second Enter lands on no button
+  showButtons();
+  try {
+    await step(mine, show);
+  } catch {
+    // The key stays, so if this request did arrive, the app refuses the next one.
+    const mayRun = step === run || step === backfill;
+    show(problem(mayRun ? "No answer came. It may still be running: see its history." : "No answer came."));
+  }
+  mine.isBusy = false;
+  showButtons();
+  if (step !== preview) refresh();
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (!use.isDone) act();
+});
+
+form.addEventListener("input", () => {
+  if (use.isBusy) return;
+  if (use.control === "backfill") output.replaceChildren();
+  use.isDone = use.isPreviewed = false;
+  showButtons();
+});
+
+// The second click of a double click, or a key that is held down, may land on whatever the first
+// one put there.
+dialog.addEventListener("keydown", (event) => {
+  if (event.repeat && event.key === "Enter" && !event.target.matches("textarea")) event.preventDefault();
+});
+document.addEventListener("click", (event) => {
+  const button = event.target.closest("#control button, [data-control]");
+  if (!button) return;
+  if (event.detail > 1) event.preventDefault();
+  else if (button.dataset.control) open(button);
+  else if (button.id === "close") dialog.close();
+  else if (button.id === "again") act();
+});
+
+dialog.addEventListener("close", () => {
+  if (dialog.open) return; // it has been opened again already
+  (use.button.isConnected ? use.button : $("summary", use.item)).focus({ preventScroll: true });
+});

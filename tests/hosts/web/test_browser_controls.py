@@ -1,0 +1,217 @@
+"""Each control on the page. No click runs a task twice."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from playwright.sync_api import expect
+
+from cronroute import CronHandler, Task
+from cronroute.hosts.web import create_app
+from cronroute.stores import MemoryStore
+from tests.hosts.web.proxy import https_proxy
+from tests.hosts.web.reader import MARKUP, button, confirm, fire, next_refresh, press, row, unfold
+from tests.hosts.web.support import BEARER, TOKEN, nothing, serving, sign_in
+
+
+def wait_for(coroutine):
+    """Playwright has this thread's event loop."""
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(asyncio.run, coroutine).result()
+
+
+@pytest.fixture
+def calls():
+    return []
+
+
+@pytest.fixture
+def handler(calls):
+    async def echo(ctx):
+        calls.append(ctx.trigger.payload)
+        return ctx.trigger.payload
+
+    return CronHandler({"echo": Task(echo, "0 0 1 1 *", keep_result=True)}, store=MemoryStore())
+
+
+def test_no_click_or_key_runs_a_task_twice_and_a_repeat_looks_new(page, visit, handler, calls):
+    visit(handler)
+    heading = page.locator("#control output h3")
+    press(row(page, "echo"), "Run now")
+    button(page, "Run").hover()
+    page.mouse.down()
+    page.mouse.up()
+    expect(heading).to_contain_text("Run 1")
+    for count in (2, 1):  # a double click's second half, and then a click of its own
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+    page.keyboard.press("Enter")
+    button(page, "Run again").hover()
+    for count in (1, 2):
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        expect(heading).to_contain_text("Run 2")
+    page.keyboard.press("Escape")
+
+    button(page, "Run now").focus()
+    for _ in range(3):  # held down, it opens the dialog and no more
+        page.keyboard.down("Enter")
+    page.keyboard.up("Enter")
+    expect(button(page, "Run")).to_be_enabled()
+    expect(page.locator("#control output")).to_be_empty()
+    assert len(calls) == 2
+
+
+def test_a_click_after_a_lost_answer_runs_nothing(page, visit, handler, calls):
+    visit(handler)
+    page.route("**/fire?*", lambda route: (route.fetch(), route.abort()), times=1)
+    expect(fire(page, row(page, "echo"))).to_contain_text("No answer came")
+    expect(confirm(page, "Run")).to_contain_text("had already arrived")
+    assert len(calls) == 1
+
+
+def test_numbers_are_exact_or_refused(page, visit, handler, calls):
+    visit(handler)
+    output = fire(page, row(page, "echo"), '{"n": NaN}')
+    expect(output).to_contain_text("NaN isn't a finite number")
+    page.get_by_label("Payload").fill("[9007199254740993]")
+    expect(confirm(page, "Run").locator(".reason")).to_have_text("[9007199254740993]")
+    expect(row(page, "echo").locator(".result")).to_have_text("[9007199254740993]")
+    assert calls == [[9007199254740993]]
+
+
+def test_run_now_offers_to_run_the_dependencies(page, visit):
+    handler = CronHandler(store=MemoryStore())
+    handler.add("fetch", Task(lambda: 7, "0 0 1 1 *"))
+    handler.add("clean", Task(lambda ctx: ctx.results["fetch"], after=["fetch"]))
+    handler.add("show", Task(lambda ctx: ctx.results["clean"], after=["clean"], keep_result=True))
+    visit(handler)
+    outcomes = fire(page, row(page, "show")).locator(".outcome")
+    expect(outcomes).to_have_text(["succeededfetch", "succeededclean", "succeededshow7"])
+    page.get_by_label("Run its dependencies first: clean, fetch").uncheck()
+    expect(confirm(page, "Run").locator(".outcome b")).to_have_text(["show"])
+
+
+def test_pause_with_a_reason_and_resume(page, visit, handler):
+    visit(handler)
+    task = row(page, "echo")
+    press(task, "Pause")
+    page.keyboard.type(MARKUP)
+    page.keyboard.press("Enter")
+    expect(task.locator(".why")).to_have_text(f"Paused: {MARKUP}")
+    expect(button(task, "Resume")).to_be_focused()
+    assert wait_for(handler.health()).paused["echo"].reason == MARKUP
+    press(task, "Resume")
+    confirm(page, "Resume")
+    expect(task.locator(".why")).to_have_text("No runs yet")
+    assert wait_for(handler.health()).paused == {}
+
+
+def test_rerun_a_failed_run(page, visit):
+    instants = []
+
+    async def flaky(ctx):
+        instants.append(ctx.scheduled_at)
+        assert len(instants) > 1
+
+    handler = CronHandler({"flaky": Task(flaky, "0 0 1 1 *", catch_up=0)}, store=MemoryStore())
+    page.request.get(f"{visit(handler)}/tick?at=2024-01-01T00:00Z", headers=BEARER)
+    next_refresh(page)
+    task = unfold(row(page, "flaky"))
+    button(task, "Rerun").click()
+    expect(page.locator("#control")).to_contain_text("again for Mon 1 Jan 2024, 00:00 UTC")
+    expect(confirm(page, "Rerun").locator(".outcome")).to_have_text("succeededflaky")
+    expect(task.locator(".runs .badge")).to_have_text(["succeeded", "failed"])
+    page.keyboard.press("Escape")
+    expect(button(task, "Rerun")).to_have_count(0)
+    expect(task.locator("summary")).to_be_focused()
+    assert instants == [datetime(2024, 1, 1, tzinfo=UTC)] * 2
+
+
+def test_stored_schedules_are_searched_paged_and_paused(page, visit):
+    async def report(ctx):
+        if ctx.schedule_id == "id-24":
+            raise OSError("no mailbox")
+
+    handler = CronHandler({"report": Task(report), "other": Task(nothing)}, store=MemoryStore())
+    weekly = [{"id": f"id-{n:02}", "schedule": "0 9 1 1 *", "timezone": "CET"} for n in range(25)]
+    odd = {"id": MARKUP, "schedule": "@every 9000h", "payload": [MARKUP, 9007199254740993]}
+    wait_for(handler.schedules.put_many("report", [*weekly, odd]))
+    url = visit(handler)
+    rerun = {"schedule_id": "id-24", "at": "2024-01-01T08:00Z"}
+    page.request.post(f"{url}/tasks/report/rerun", data=rerun, headers=BEARER)
+    task, ids = unfold(row(page, "report")), page.locator(".schedule .name b")
+    expect(ids).to_have_text([MARKUP, *(f"id-{n:02}" for n in range(9))])
+    expect(row(page, "id-00", ".schedule")).to_contain_text("09:00 CET")
+
+    marked = unfold(page.locator(".schedule").first)
+    expect(marked.locator(".payload")).to_contain_text("<img src=x onerror=alert(1)>")
+    expect(marked.locator(".payload")).to_contain_text("9007199254740993")
+    press(marked, "Pause")
+    confirm(page, "Pause")
+    expect(marked.locator(".why")).to_have_text("Paused")
+    assert wait_for(handler.schedules.get("report", MARKUP)).paused
+    assert wait_for(handler.health()).paused == {}
+    assert page.locator("main img, main script, dialog img").count() == 0
+
+    button(task, "Next").click()
+    expect(ids.first).to_have_text("id-09")
+    search = page.get_by_label("Find a schedule by its id")
+    search.press_sequentially("id-2")
+    expect(ids).to_have_text([f"id-2{n}" for n in range(5)])
+    expect(search).to_be_focused()
+    expect(search).to_have_value("id-2")
+
+    button(task, "id-24").click()
+    expect(ids).to_have_text(["id-24"])
+    button(unfold(row(page, "id-24", ".schedule")), "Rerun").click()
+    expect(confirm(page, "Rerun")).to_contain_text("OSError: no mailbox")
+    expect(page.locator(".schedule .runs .failed")).to_have_count(2)
+
+
+def test_behind_an_https_proxy_under_a_prefix_a_backfill_shows_its_progress(page, tmp_path):
+    go_on, days = threading.Semaphore(0), []
+
+    def daily(ctx):
+        go_on.acquire(timeout=60)
+        days.append(ctx.local_time.replace(tzinfo=None))
+        assert len(days) != 2, "no data"
+
+    task = Task(daily, "30 0 * * *", timezone="Asia/Tokyo")
+    app = create_app(CronHandler({"daily": task}, store=MemoryStore()), token=TOKEN)
+    start = datetime.now(UTC).replace(hour=0, minute=0, tzinfo=None) - timedelta(days=9)
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.clock.install()
+    with serving(app) as backend, https_proxy(tmp_path, backend, "/ops/cron") as url:
+        sign_in(page, url)
+        (cookie,) = page.context.cookies()
+        assert (cookie["path"], cookie["secure"]) == ("/ops/cron", True)
+        button(unfold(row(page, "daily")), "Backfill").click()
+        page.get_by_label("From").fill(f"{start:%Y-%m-%dT%H:%M}")
+        page.get_by_label("Until").fill("2199-01-01T00:00")
+        expect(confirm(page, "Preview").locator(".problem")).to_contain_text("future")
+        page.get_by_label("Until").fill(f"{start + timedelta(days=3):%Y-%m-%dT%H:%M}")
+        output = confirm(page, "Preview")
+        expect(output).to_contain_text("It would make 3 runs")
+        expect(output.locator("code").first).to_contain_text(f"{start:%d %b %Y} 00:30:00 +09:00")
+        assert days == []
+
+        confirm(page, "Backfill")
+        expect(output).to_contain_text("0 of 3 runs done")
+        go_on.release()
+        expect(output).to_contain_text("1 of 3 runs done")
+        next_refresh(page)
+        expect(row(page, "daily").locator(".why")).to_contain_text("Backfill: 1 of 3")
+        go_on.release(2)
+        expect(output).to_contain_text("3 of 3 runs done, 1 without success")
+        expect(output).to_contain_text("The backfill has ended.")
+        expect(output.locator(".outcome")).to_contain_text("no data")
+        assert [(day.date() - start.date()).days for day in days] == [0, 1, 2]
+
+        page.keyboard.press("Escape")
+        button(page, "Sign out").click()
+        expect(page.get_by_text("Sign in to see")).to_be_visible()
+    assert all(each.startswith(url) for each in requested)

@@ -1,0 +1,293 @@
+"""The page never looks fresher or healthier than it is, and never moves under its reader."""
+
+import asyncio
+import re
+import threading
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+from playwright.sync_api import expect
+
+from cronroute import CronHandler, Task, Tick, TickFailed
+from cronroute.hosts.web import create_app
+from cronroute.stores import MemoryStore, RedisStore
+from tests.hosts.web.reader import button, fire, next_refresh, press, row, top_of, unfold
+from tests.hosts.web.support import BEARER, TOKEN, nothing, raising, serving, sign_in
+from tests.servers import redis_server
+
+
+def switchable(size, store=None):
+    """Tasks t000, t001 and so on, which fail while their name is in the set."""
+    broken = set()
+
+    def task(name):
+        async def run():
+            if name in broken:
+                raise OSError("disk full")
+
+        return Task(run, "0 0 1 1 *")
+
+    names = [f"t{n:03}" for n in range(size)]
+    return CronHandler({name: task(name) for name in names}, store=store or MemoryStore()), broken
+
+
+def fire_elsewhere(page, url, *names):
+    for name in names:
+        page.request.post(f"{url}/fire?task={name}", headers=BEARER)
+
+
+def tick(handler, at):
+    with suppress(TickFailed):
+        asyncio.run(handler(Tick(at=at)))
+
+
+def in_a_thread(work, *arguments):
+    """Playwright has this thread's event loop."""
+    thread = threading.Thread(target=work, args=arguments)
+    thread.start()
+    return thread
+
+
+def test_a_task_that_overruns_and_fails_is_failing_and_running(page, visit):
+    began, go_on = threading.Semaphore(0), threading.Semaphore(0)
+
+    def slow():
+        began.release()
+        go_on.acquire(timeout=60)
+        raise OSError("too slow")
+
+    handler = CronHandler({"slow": Task(slow, "* * * * *", catch_up=0)}, store=MemoryStore())
+    minutes = [datetime.now(UTC) - timedelta(minutes=n) for n in (2, 1, 0)]
+    go_on.release()
+    in_a_thread(tick, handler, minutes[0]).join()
+    overrun = in_a_thread(tick, handler, minutes[1])
+    try:
+        assert all(began.acquire(timeout=60) for _ in range(2))
+        in_a_thread(tick, handler, minutes[2]).join()
+        visit(handler)
+        task = row(page, "slow")
+        expect(task.get_by_role("img")).to_have_accessible_name("Last run: skipped")
+        expect(task.locator(".why")).to_have_text("Running · Failed: OSError: too slow")
+        expect(page.locator("#filters")).to_have_text("All Failing 1 Overdue 0 Paused 0 Running 1")
+    finally:
+        go_on.release()
+        overrun.join()
+
+
+def test_a_task_that_nothing_serves_is_overdue(page, visit):
+    tasks = {"idle": Task(nothing), "stalled": Task(nothing, "* * * * * *")}
+    visit(CronHandler(tasks, store=MemoryStore()), overdue_after=0)
+    page.wait_for_function("fetch('health').then((reply) => reply.status === 503)", polling=200)
+    next_refresh(page)
+    expect(row(page, "stalled").locator(".why")).to_contain_text("Overdue by")
+    expect(page).to_have_title("1 overdue · cronroute")
+    page.get_by_role("link", name="Overdue").click()
+    expect(page.locator(".name b")).to_have_text(["stalled"])
+
+
+def test_a_selection_and_the_focus_stop_no_refresh_and_outlast_it(page):
+    handler, broken = switchable(2)
+    page.clock.install()
+    with serving(create_app(handler, token=TOKEN)) as url:
+        sign_in(page, url)
+        link = page.get_by_role("link", name="Failing")
+        link.focus()
+        row(page, "t001").locator(".name b").evaluate("b => getSelection().selectAllChildren(b)")
+        broken.add("t001")
+        fire_elsewhere(page, url, "t001")
+        next_refresh(page)
+        expect(link).to_have_text("Failing 1")
+        expect(link).to_be_focused()
+        assert page.evaluate("String(getSelection())") == "t001"
+    next_refresh(page)
+    expect(page.get_by_role("alert")).to_contain_text("isn't answering. This is the last known")
+    expect(page).to_have_title("Out of date · cronroute")
+    link.click()
+    expect(row(page, "t001")).to_contain_text("disk full")
+
+
+def test_a_frozen_server_is_noticed_within_two_refreshes(page):
+    app, thawed = create_app(switchable(1)[0], token=TOKEN), threading.Event()
+
+    async def freezable(scope, receive, send):
+        thawed.wait(60)  # it blocks the whole loop
+        await app(scope, receive, send)
+
+    thawed.set()
+    page.clock.install()
+    with serving(freezable) as url:
+        sign_in(page, url)
+        page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 1)
+        thawed.clear()
+        page.get_by_label("Cron expression").fill("@hourly")
+        page.clock.run_for(1000)
+        expect(page.locator("#explanation")).to_have_text("Waiting for the app…")
+        page.clock.run_for(18_000)
+        expect(page.get_by_role("alert")).to_contain_text("last known state")
+        expect(page.locator("#explanation")).to_have_text("The app isn't answering.")
+        thawed.set()
+        page.clock.resume()
+        next_refresh(page)
+        expect(page.locator("#notice")).to_be_hidden()
+
+
+def test_an_outage_keeps_the_last_known_state_with_a_notice_in_view(page, visit):
+    with redis_server() as server:
+        handler, broken = switchable(500, RedisStore(server.url, namespace="page"))
+        broken.add("t400")
+        url = visit(handler)
+        fire_elsewhere(page, url, "t400", "t040")
+        page.reload()
+        task = row(page, "t040")
+        task.scroll_into_view_if_needed()
+        place = top_of(task)
+        server.stop()
+        next_refresh(page)
+        notice = page.get_by_role("alert")
+        expect(notice).to_contain_text("The store is unavailable. This is the last known state")
+        expect(notice).to_be_in_viewport(ratio=1)
+        expect(task.get_by_role("img")).to_have_accessible_name("Last run: succeeded")
+        assert top_of(task) == place
+
+        page.get_by_role("link", name="Failing").click()
+        expect(page.locator(".name b")).to_have_text(["t400"])
+        page.reload()
+        expect(row(page, "t400").locator(".why")).to_have_text("Failed: OSError: disk full")
+        expect(notice).to_contain_text("last known state")
+        page.goto(f"{url}/?page=5")
+        expect(page.get_by_role("img", name="Runs not known")).to_have_count(50)
+
+        server.start()
+        next_refresh(page)
+        expect(page.locator("#notice")).to_be_hidden()
+
+
+def test_an_open_row_stays_where_it_is_while_tasks_start_to_fail(page, visit):
+    handler, broken = switchable(260)
+    url = visit(handler, "?page=4")
+    names = page.locator(".name b").all_inner_texts()
+    above, task = unfold(row(page, "t168")), unfold(row(page, "t170"))
+    place = top_of(task)
+    broken.update(handler.tasks)
+    fire_elsewhere(page, url, "t255", "t256", "t199", "t168", "t168")
+    next_refresh(page)
+    expect(above.locator(".runs .failed")).to_have_count(2)
+    assert top_of(task) == place
+    expect(task.locator("summary")).to_be_focused()
+
+    fire(page, task)
+    expect(task.locator(".runs .failed")).to_be_visible()
+    page.keyboard.press("Escape")
+    assert top_of(task) == place
+    assert page.locator(".name b").all_inner_texts() == names
+    button(page, "Update the list").click()
+    expect(task).to_have_count(0)
+
+
+def test_a_page_that_nobody_touches_brings_failing_tasks_to_the_top(page, visit):
+    handler, broken = switchable(60)
+    url = visit(handler)
+    page.mouse.move(0, 0)
+    broken.add("t059")
+    fire_elsewhere(page, url, "t059")
+    page.clock.fast_forward(130_000)
+    expect(page.locator(".name b").first).to_have_text("t059")
+
+
+def test_the_focus_returns_to_the_row_after_a_run_by_keyboard(page, visit):
+    handler, broken = switchable(3)
+    broken.add("t002")
+    visit(handler)
+    run_now = button(row(page, "t002"), "Run now")
+    run_now.focus()
+    page.keyboard.press("Enter")
+    page.keyboard.press("Enter")
+    expect(row(page, "t002").locator(".why")).to_contain_text("disk full")
+    page.keyboard.press("Escape")
+    expect(run_now).to_be_focused()
+
+
+def test_an_ended_session_says_so_and_loses_nothing(page, visit):
+    visit(switchable(60)[0], "?q=t05")
+    press(row(page, "t055"), "Run now")
+    page.get_by_label("Payload").fill('{"half": "typed')
+    page.context.clear_cookies()
+    next_refresh(page)
+    expect(page.get_by_role("heading", name="Your session has ended")).to_be_visible()
+    expect(page.locator("main")).to_have_css("opacity", "0")
+    page.get_by_label("Token").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.locator("#session output")).to_contain_text("isn't this app's token")
+    page.get_by_label("Token").fill(TOKEN)
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Payload")).to_be_focused()
+    page.keyboard.type('"}')
+    expect(page.get_by_label("Payload")).to_have_value('{"half": "typed"}')
+    button(page, "Run").click()
+    expect(page.locator("#control .outcome")).to_have_text("succeededt055")
+
+    page.context.clear_cookies()
+    page.reload()
+    expect(page.get_by_text("go on where you were")).to_be_visible()
+    sign_in(page, page.url)
+    expect(page.get_by_label("Search tasks")).to_have_value("t05")
+    expect(page.locator(".task")).to_have_count(10)
+
+
+def test_a_tab_acts_and_signs_out_after_another_has_signed_in(page, visit):
+    url = visit(switchable(1)[0])
+    second = page.context.new_page()
+    sign_in(second, f"{url}/sign-in")
+    expect(fire(page, row(page, "t000")).locator(".outcome")).to_have_text("succeededt000")
+    expect(row(page, "t000").locator(".recent i")).to_have_count(1)
+    page.keyboard.press("Escape")
+    sign_in(second, f"{url}/sign-in")
+    button(page, "Sign out").click()
+    expect(page.get_by_text("Sign in to see")).to_be_visible()
+    assert second.request.get(f"{url}/tasks").status == 401
+
+
+def test_a_phone_shows_what_is_failing_on_its_first_screen(page, visit):
+    handler, broken = switchable(60)
+    broken.add("t059")
+    page.set_viewport_size({"width": 390, "height": 720})
+    fire_elsewhere(page, visit(handler), "t059")
+    page.reload()
+    expect(page.locator(".task").first).to_contain_text("disk full")
+    expect(page.locator(".task").nth(2)).to_be_in_viewport(ratio=1)
+
+
+def test_history_pages_on_and_its_times_have_a_zone(page, visit):
+    task = Task(raising(OSError("no")), "0 9 * * *", timezone="Asia/Dubai", catch_up=0)
+    handler = CronHandler({"daily": task}, store=MemoryStore())
+    url = visit(handler)
+    for day in range(1, 24):
+        page.request.get(f"{url}/tick?at=2024-01-{day:02}T05:00Z", headers=BEARER)
+    page.reload()
+    runs = unfold(row(page, "daily")).locator(".runs li")
+    expect(runs.first).to_contain_text("Tue 23 Jan 2024, 09:00 UTC+04")
+    for first in ("13 Jan", " 3 Jan"):
+        button(page, "Older").click()
+        expect(runs.first).to_contain_text(re.compile(first))
+    expect(runs).to_have_count(3)
+    expect(button(page, "Older")).to_be_focused()
+    expect(button(page, "Older")).to_be_disabled()
+    button(page, "Newer").click()
+    expect(runs.first).to_contain_text("13 Jan")
+
+
+def test_the_explain_box_offers_a_dialect_a_seed_and_a_reason(page, visit):
+    visit(CronHandler())
+    box, answer = page.get_by_label("Cron expression"), page.locator("#explanation")
+    box.fill("0 12 * * ? *")
+    expect(answer.locator("mark")).to_have_text("?")
+    expect(answer).not_to_contain_text("dialect=")
+    button(page, "Read it as aws").click()
+    expect(answer).to_contain_text("At 12:00")
+    page.get_by_label("Dialect").select_option("standard")
+    box.fill("@at 2020-06-01T09:00")
+    expect(answer).to_contain_text("It has ended. Its last run was Mon 1 Jun 2020, 09:00 UTC.")
+    box.fill("H 3 * * *")
+    expect(answer).to_contain_text("give a seed")
+    page.get_by_label("Seed").fill("backup")
+    expect(answer).to_contain_text("At 03:")

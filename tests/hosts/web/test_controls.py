@@ -1,0 +1,194 @@
+"""The routes that pause, rerun and backfill, and that list stored schedules."""
+
+import asyncio
+import json
+
+import pytest
+
+from cronroute import CronHandler, Task
+from cronroute.hosts.web import create_app
+from cronroute.stores import MemoryStore
+from tests.hosts.web.support import BEARER, TOKEN, ask, client_of, nothing
+from tests.support import sleeper, virtual
+
+RANGE = {"start": "2024-01-01T00:00Z", "end": "2024-01-01T03:00Z"}
+LINES = {"Accept": "application/x-ndjson"}
+
+
+def client_for(store=None, **tasks):
+    handler = CronHandler(tasks, store=store or MemoryStore())
+    return handler, client_of(create_app(handler, token=TOKEN), headers=BEARER)
+
+
+def statuses(response):
+    return [run["status"] for run in response.json()["runs"]]
+
+
+@virtual
+async def test_pause_and_resume():
+    _, client = client_for(t=Task(nothing, "* * * * *"))
+    assert (await client.post("/tasks/t/pause", json={"reason": f"see {TOKEN}"})).status_code == 200
+    assert statuses(await client.post("/tick")) == ["skipped"]
+    assert (await client.get("/health")).json()["paused"]["t"]["reason"] == "see [hidden]"
+    await client.post("/resume?task=t")
+    await asyncio.sleep(60)
+    assert statuses(await client.post("/tick")) == ["succeeded"]
+
+
+@virtual
+async def test_the_page_promises_no_run_of_a_task_that_follows_a_paused_one():
+    _, client = client_for(t=Task(nothing, "* * * * *"), u=Task(nothing, after="t"))
+    await client.post("/pause?task=t")
+    assert "Not while t is paused" in (await client.get("/?q=u")).text
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "says"),
+    [
+        ("/tasks/u/pause", {}, 404, "no task named"),
+        ("/pause", {}, 404, "no task named"),
+        ("/tasks/t/pause", {"why": "x"}, 400, "'why' is none of"),
+        ("/tasks/t/pause", {"reason": ["x"]}, 400, "reason is text"),
+        ("/tasks/t/pause", {"reason": "x" * 501}, 400, "500"),
+        ("/tasks/t/pause", "because", 400, "JSON object"),
+        ("/tasks/t/pause", {"schedule_id": "nobody"}, 400, "nobody"),
+        ("/tasks/t/rerun", {}, 400, "at is a time"),
+        ("/tasks/t/rerun", {"at": "2024-01-01T00:30"}, 400, "2024"),
+        ("/tasks/t/rerun", {"at": "2024-01-01", "upstream": "maybe"}, 400, "true or false"),
+        ("/tasks/t/rerun", {"at": "2024-01-01", "timezone": "Mars"}, 400, "Mars"),
+        ("/tasks/t/backfill", {"start": "2024-01-01"}, 400, "end is a time"),
+        ("/tasks/t/backfill", RANGE | {"end": "2199-01-01"}, 400, "future"),
+    ],
+)
+def test_bad_input_is_refused_and_changes_nothing(path, body, status, says):
+    handler = CronHandler({"t": Task(nothing, "0 * * * *")}, store=MemoryStore())
+    app = create_app(handler, token=TOKEN)
+    response = ask(app, "POST", path, json=body)
+    assert (response.status_code, says in response.json()["error"]) == (status, True)
+    assert ask(app, "GET", "/runs").json()["runs"] == []
+    assert ask(app, "GET", "/health").json()["paused"] == {}
+
+
+@pytest.mark.parametrize("route", ["pause", "resume", "rerun", "backfill"])
+def test_the_controls_need_a_store(route):
+    app = create_app(CronHandler({"t": Task(nothing, "0 * * * *")}), token=TOKEN)
+    assert ask(app, "POST", f"/tasks/t/{route}").status_code == 501
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "-Infinity", "1e999"])
+def test_a_payload_that_json_cannot_hold_is_refused(number):
+    app = create_app(CronHandler({"t": Task(nothing)}), token=TOKEN)
+    assert ask(app, "POST", "/fire?task=t", content=f'{{"n": [{number}]}}').status_code == 400
+
+
+@virtual
+async def test_rerun_takes_a_time_in_a_zone_and_refuses_a_busy_task():
+    _, client = client_for(t=Task(sleeper(5), "0 8 * * *"))
+    body = {"at": "2024-01-01 09:00", "timezone": "Europe/Berlin"}
+    first = asyncio.create_task(client.post("/tasks/t/rerun", json=body))
+    await asyncio.sleep(1)
+    assert (await client.post("/tasks/t/rerun", json=body)).status_code == 409
+    (run,) = (await first).json()["runs"]
+    assert (run["scheduled_at"], run["source"]) == ("2024-01-01T08:00:00+00:00", "rerun")
+
+
+@virtual
+async def test_a_backfill_is_previewed_run_and_continued():
+    broken = {1}
+
+    async def hourly(ctx):
+        assert ctx.scheduled_at.hour not in broken
+
+    _, client = client_for(t=Task(hourly, "0 * * * *"))
+    assert (await client.get("/tasks/t/backfill", params=RANGE)).json()["total"] == 3
+    response = await client.post("/tasks/t/backfill", json=RANGE)
+    assert (response.status_code, statuses(response)) == (500, ["succeeded", "failed", "succeeded"])
+    preview = (await client.get("/tasks/t/backfill", params=RANGE)).json()
+    assert preview == {"total": 1, "instants": ["2024-01-01T01:00:00+00:00"]}
+    broken.clear()
+    assert statuses(await client.post("/tasks/t/backfill", json=RANGE)) == ["succeeded"]
+
+
+@virtual
+async def test_a_backfills_progress_is_never_silent_for_long_and_a_second_is_refused():
+    _, client = client_for(t=Task(sleeper(15), "0 * * * *"))
+    first = asyncio.create_task(client.post("/tasks/t/backfill", json=RANGE, headers=LINES))
+    await asyncio.sleep(1)
+    assert (await client.post("/tasks/t/backfill", json=RANGE)).status_code == 409
+    second = await client.post("/tasks/t/backfill", json=RANGE, headers=LINES)
+    assert "backfill" in json.loads(second.text.splitlines()[-1])["error"].lower()
+    *lines, last = map(json.loads, (await first).text.splitlines())
+    assert [line["done"] for line in lines] == [0, 0, 1, 1, 2, 2, 3]
+    assert [line["done"] for line in lines if "run" in line] == [1, 2, 3]
+    assert last == {"ok": True}
+
+
+@pytest.mark.parametrize("has_store", [True, False])
+@virtual
+async def test_a_request_with_a_used_key_runs_nothing(has_store):
+    calls, store = [], MemoryStore() if has_store else None
+
+    async def note():
+        calls.append(1)
+
+    def replica():
+        app = create_app(CronHandler({"t": Task(note)}, store=store), token=TOKEN)
+        return client_of(app, headers=BEARER)
+
+    here = replica()
+    there = replica() if has_store else here
+    sent = [(here, "a"), (there, "a"), (there, "b")]
+    replies = [await c.post("/fire?task=t", headers={"Idempotency-Key": key}) for c, key in sent]
+    assert ([each.status_code for each in replies], len(calls)) == ([200, 409, 200], 2)
+
+
+@virtual
+async def test_stored_schedules_are_listed_and_have_their_own_runs():
+    handler, client = client_for(t=Task(nothing))
+    for id in ("a1", "a2", "b1"):
+        await handler.schedules.put("t", id, "0 9 * * *", timezone="Asia/Tokyo", payload=[TOKEN])
+    await client.post("/pause", json={"task": "t", "schedule_id": "a2"})
+    first = (await client.get("/tasks/t/schedules?prefix=a&limit=1")).json()
+    second = (await client.get(f"/schedules?task=t&prefix=a&cursor={first['next_cursor']}")).json()
+    assert first["schedules"][0].pop("next_run").endswith("T09:00:00+09:00")
+    assert first["schedules"] == [
+        {
+            "id": "a1",
+            "schedule": "0 9 * * *",
+            "description": "At 09:00",
+            "timezone": "Asia/Tokyo",
+            "payload": ["[hidden]"],
+            "paused": False,
+        }
+    ]
+    assert [(each["id"], each["paused"]) for each in second["schedules"]] == [("a2", True)]
+    assert second["next_cursor"] is None
+    await client.post("/tasks/t/rerun?at=2024-01-01T00:00Z&schedule_id=b1")
+    (run,) = (await client.get("/runs?task=t&schedule_id=b1")).json()["runs"]
+    assert run["schedule_id"] == "b1"
+
+
+def test_tasks_are_paged():
+    app = create_app(CronHandler({name: Task(nothing) for name in "abc"}), token=TOKEN)
+    pages = [ask(app, "GET", f"/tasks?limit=2{more}").json() for more in ("", "&cursor=b")]
+    assert [[task["name"] for task in page["tasks"]] for page in pages] == [["a", "b"], ["c"]]
+    assert [page["next_cursor"] for page in pages] == ["b", None]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "next_run", "shown"),
+    [
+        ("30 8 * * *; 0 17 * * *", "2027-03-01T17:00", "in 7 h 59 min"),
+        ("@every 2w from 2027-03-04T07:30", "2027-03-04T07:30", "in 2 d 22 h"),
+        ("@at 2031-06-01T09:15", "2031-06-01T09:15", "Sun 1 Jun 2031, 09:15 UTC"),
+        ("@at 2020-06-01T09:15", "", "No more runs"),
+        ("H(5-5) 3 * * *", "2027-03-02T03:05", "At 03:05"),
+    ],
+)
+def test_every_form_of_schedule_is_listed_and_shown(schedule, next_run, shown):
+    app = create_app(CronHandler({"t": Task(nothing, schedule)}, store=MemoryStore()), token=TOKEN)
+    (task,) = ask(app, "GET", "/tasks").json()["tasks"]
+    assert (task["next_run"] or "")[:16] == next_run
+    assert shown in ask(app, "GET", "/").text
+    sent = {"x-vercel-cron-schedule": task["schedule"]}
+    assert ask(app, "GET", "/tick", headers=sent).status_code in (200, 400)
