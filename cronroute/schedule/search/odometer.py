@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from datetime import MAXYEAR, UTC, datetime, timedelta
 
-from cronroute.schedule.bits import members
+from cronroute.schedule.bits import lowest, members
 from cronroute.schedule.memo import Memo
 from cronroute.schedule.search.months import ALL_DAYS, LENGTHS, SHAPE, month_length
 from cronroute.schedule.search.pattern import BEYOND
@@ -21,21 +21,35 @@ if TYPE_CHECKING:
     from datetime import tzinfo
 
     from cronroute.schedule.forms.cron import Cron
+    from cronroute.schedule.parse.fields import Field
 
 TWO_DAYS = timedelta(2)
+_IS_LEAP = [month_length(shapes[2]) == 29 for shapes in SHAPE]  # by year % 400
 
 
 def runs(pattern: Cron, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
     """Every run strictly beyond `start`."""
-    times = pattern.hours, pattern.minutes, pattern.seconds
-    once_a_day = all(field.bits.bit_count() == 1 for field in times)
-    step_on = _step_dates if once_a_day else _step_times
+    step_on = _step_times
+    if _is_single(pattern.hours) and _is_single(pattern.minutes) and _is_single(pattern.seconds):
+        step_on = _step_years if _has_one_date(pattern) else _step_dates
     while (run := nearest(pattern, zone, start, forward)) is not None:
         yield (start := run)
         if zone is UTC or (
             type(zone) in READY and pattern.holds(run) and _is_shown_once(zone, run)
         ):
             start = yield from step_on(pattern, zone, run, forward)
+
+
+def _is_single(field: Field) -> bool:
+    return field.bits.bit_count() == 1
+
+
+def _has_one_date(pattern: Cron) -> bool:
+    """Whether it runs on one date, which is the same in every year."""
+    if not _is_single(pattern.months) or not _is_single(pattern.days) or pattern.years:
+        return False
+    every_year_has_it = lowest(pattern.days.bits) <= LENGTHS[lowest(pattern.months.bits)]
+    return every_year_has_it and pattern.picks == pattern.days.picks
 
 
 def _is_shown_once(zone: tzinfo, wall: datetime) -> bool:
@@ -48,6 +62,23 @@ _IN_ORDER: list[Memo[int, tuple[int, ...]]] = [
     Memo(lambda bits: members(bits)[::-1]),
     Memo(members),
 ]
+
+
+def _step_years(
+    pattern: Cron, zone: tzinfo, run: datetime, forward: int
+) -> Generator[datetime, None, datetime]:
+    """`_step_times` for one date and time, where only the year moves."""
+    offset, step = zone.utcoffset, 1 if forward else -1
+    common_year, leap_year = timedelta(365 * step), timedelta(366 * step)
+    # Each step passes the end of one February: in the year that it reaches, or the one it leaves.
+    to_february = 0 if (run.month > 2) == forward else -step
+    for year in range(run.year + step, MAXYEAR if forward else 0, step):
+        wall = run + (leap_year if _IS_LEAP[(year + to_february) % 400] else common_year)
+        no_change_near = zone is UTC or offset(wall) == offset(wall + ONE_DAY)
+        if not no_change_near and not _is_shown_once(zone, wall):
+            return run
+        yield (run := wall)
+    return run
 
 
 def _step_dates(
@@ -105,7 +136,7 @@ def _step_times(
     times = all_times[all_times.index(timedelta(0, run.minute * 60 + run.second)) + 1 :]
     while 0 < year < MAXYEAR:
         shapes, new_year = SHAPE[year % 400], datetime(year, 1, 1, 0, 0, 0, 0, zone)
-        dates = _DATES[month_length(shapes[2]) - 28]
+        dates = _DATES[_IS_LEAP[year % 400]]
         for month in months:
             for day in order[picks >> shapes[month] & allowed_days]:
                 midnight = new_year + dates[month][day]
