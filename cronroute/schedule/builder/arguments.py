@@ -22,6 +22,8 @@ _FROM_THE_END = ". To count from the month's end, use last_day() or days_before_
 
 def read_number(value: object, what: str, low: int, high: int, hint: str = "") -> int:
     """A whole number from `low` to `high`, which may be typed as text."""
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, str) and (number := _NUMBER.fullmatch(value.strip())):
         value = int(number[1])
     if isinstance(value, list | tuple | set | range):
@@ -47,7 +49,7 @@ def read_times(first: object, more: tuple[object, ...]) -> tuple[int, ...]:
 
 
 def _names_a_time(value: object) -> bool:
-    return isinstance(value, time) or (isinstance(value, str) and not _is_number(value.strip()))
+    return not _is_number(value.strip()) if isinstance(value, str) else isinstance(value, time)
 
 
 def _read_time(value: object) -> int:

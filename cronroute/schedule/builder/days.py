@@ -43,8 +43,10 @@ class DayNames(Stage):
         return self._and_on(0)
 
     def _and_on(self, weekday: int) -> NamedDays:
-        chosen = {*self._plan.weekdays.split(","), str(weekday)} - {""}
-        return self._then(NamedDays, weekdays=",".join(sorted(chosen)))
+        field = str(weekday)
+        if earlier := self._plan.weekdays:
+            field = ",".join(sorted({*earlier.split(","), field}))
+        return self._then(NamedDays, weekdays=field)
 
 
 class NamedDays(Days, DayNames):

@@ -7,6 +7,7 @@ from datetime import datetime, time, timedelta
 from cronroute.errors import ValidationError
 from cronroute.schedule.builder.plan import CRON_INTERVALS, DAY, Plan
 from cronroute.schedule.builder.time_fields import comma_separated, time_fields
+from cronroute.schedule.text import wall_time_text
 from cronroute.schedule.zones import resolve_zone, zone_name
 
 
@@ -17,18 +18,18 @@ class StepMissing(Exception):
 def write(plan: Plan) -> str:
     """The plan's expression. Raises StepMissing, or ValidationError if none can keep it."""
     if plan.start and plan.start.tzinfo and not plan.zone:
-        plan = plan._replace(zone=resolve_zone(plan.start.tzinfo))
+        plan = plan.with_choices({"zone": resolve_zone(plan.start.tzinfo)})
     if plan.start:
         parts = _from_start(plan, plan.start)
-    elif plan.length in CRON_INTERVALS or plan.window:
-        parts = _cron(plan)
+    elif (interval := CRON_INTERVALS.get(plan.length)) or plan.window:
+        parts = _cron(plan, *interval or (0, ""))
     else:
         parts = [_from_epoch(plan)]
     return (f"CRON_TZ={zone_name(plan.zone)} " if plan.zone else "") + "; ".join(parts)
 
 
-def _cron(plan: Plan) -> list[str]:
-    count, unit = CRON_INTERVALS.get(plan.length, (0, ""))
+def _cron(plan: Plan, count: int, unit: str) -> list[str]:
+    """`count` and `unit` are the interval as a step of cron, or 0 and "" if it is none."""
     days, weekdays, months = plan.days or "*", plan.weekdays or "*", plan.months or "*"
     if unit == "week" and plan.in_real_time and (plan.days or plan.weekdays):
         raise ValidationError("this interval is a week: use every().week().on() instead")
@@ -38,7 +39,7 @@ def _cron(plan: Plan) -> list[str]:
         days = plan.days or ("*" if plan.weekdays else "1")
         months = _months_of_interval(plan, count)
     parts = []
-    for times, after_midnight in time_fields(plan):
+    for times, after_midnight in time_fields(plan, count, unit):
         on = _a_day_later(plan) if after_midnight else weekdays
         parts.append(f"{times} {days} {months} {on}".removeprefix("0 "))
     return parts
@@ -132,9 +133,7 @@ def _from_start(plan: Plan, start: datetime) -> list[str]:
     except OverflowError:
         raise ValidationError("the first run would fall after the year 9999") from None
     form = f"@every {plan.amount}{unit[0]} from" if plan.amount else "@at"
-    return [
-        f"{form} {run.isoformat('T', 'seconds' if run.second else 'minutes')}" for run in firsts
-    ]
+    return [f"{form} {wall_time_text(run)}" for run in firsts]
 
 
 def _wall_time(start: datetime, plan: Plan) -> datetime:

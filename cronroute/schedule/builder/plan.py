@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime, tzinfo
-from typing import NamedTuple
+from typing import Any
 
 HOUR, DAY = 3600, 86400
 
@@ -34,8 +34,11 @@ CRON_INTERVALS = {
 }
 
 
-class Plan(NamedTuple):
-    """The choices, as they were given. An empty value is one that no step has chosen."""
+class Plan:
+    """The choices, as they were given. An empty value is one that no step has chosen.
+
+    A plan never changes. It holds only what was chosen, as every step makes a copy.
+    """
 
     amount: int = 1  # of the unit; 0 runs once
     unit: str = "day"
@@ -49,6 +52,16 @@ class Plan(NamedTuple):
     start: datetime | None = None
     zone: tzinfo | None = None
     spread: bool = False
+
+    def with_choices(self, choices: dict[str, Any]) -> Plan:
+        """A copy that has these choices too."""
+        plan = Plan()
+        plan.__dict__ = self.__dict__ | choices
+        return plan
+
+    def values(self) -> tuple[object, ...]:
+        """Every value, chosen or not, for comparing plans."""
+        return tuple(getattr(self, name) for name in Plan.__annotations__)
 
     @property
     def length(self) -> int:

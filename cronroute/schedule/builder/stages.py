@@ -31,7 +31,7 @@ class Stage:
         return f"<unfinished cron(): add one of {self._steps()}>"
 
     def _then(self, stage: type[NextStage], **changes: Any) -> NextStage:
-        return stage(self._plan._replace(**changes))
+        return stage(self._plan.with_choices(changes))
 
     def _choose(self, step: str, **choices: Any) -> Self:
         """A step that may come in any order, but only once, so no choice is silently dropped."""
@@ -64,16 +64,17 @@ class Builder(Stage):
         self._plan = plan
         # Written now, so that the step at fault is the one that raises.
         try:
-            self._text = write(plan)
+            text = write(plan)
         except StepMissing:
-            self._text = ""
+            text = ""
+        self._text = text
         if plan.days and plan.months and not is_valid_cron(f"0 0 {plan.days} {plan.months} *"):
             raise ValidationError(
                 f"this would never run: none of those months has day {plan.days}. "
                 "For the end of a month, use on().last_day()"
             )
-        if ";" in self._text or "@" in self._text:  # these have limits, which the parser names
-            parse_cron(self._text, seed="any")
+        if ";" in text or "@" in text:  # these have limits, which the parser names
+            parse_cron(text, seed="any")
 
     def build(self) -> str:
         """The expression as text, to store or to show.
@@ -159,7 +160,7 @@ class Builder(Stage):
         return hash(self._identity())
 
     def _identity(self) -> object:
-        return self._text or self._plan
+        return self._text or self._plan.values()
 
 
 class Timed(Builder):

@@ -36,7 +36,9 @@ def cron(*, timezone: str | tzinfo | None = None) -> Start:
         >>> cron().every(90).minutes().build()
         '@every 90m'
     """
-    return Start(_NOTHING_CHOSEN if timezone is None else Plan(zone=resolve_zone(timezone)))
+    if timezone is None:
+        return Start(_NOTHING_CHOSEN)
+    return Start(_NOTHING_CHOSEN.with_choices({"zone": resolve_zone(timezone)}))
 
 
 class Interval(Stage):

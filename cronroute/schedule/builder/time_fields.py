@@ -11,11 +11,10 @@ from cronroute.schedule.builder.plan import CRON_INTERVALS, DAY, HOUR, Plan
 Values = tuple[int, ...]
 
 
-def time_fields(plan: Plan) -> list[tuple[str, bool]]:
+def time_fields(plan: Plan, count: int, unit: str) -> list[tuple[str, bool]]:
     """Each part's three fields, and whether it belongs to the night of the day before."""
     if not plan.in_real_time:
-        return [(fields, False) for fields in _chosen_times(plan)]
-    count, unit = CRON_INTERVALS.get(plan.length, (0, ""))
+        return _chosen_times(plan)
     if plan.minutes and (plan.length <= 60 or (len(plan.minutes) > 1 and plan.length % HOUR)):
         raise ValidationError(
             f"at_minute() can't give {plan.in_words} those minutes: for any minutes of each hour, "
@@ -48,15 +47,15 @@ def comma_separated(values: Iterable[int]) -> str:
     return ",".join(map(str, sorted(values)))
 
 
-def _chosen_times(plan: Plan) -> list[str]:
+def _chosen_times(plan: Plan) -> list[tuple[str, bool]]:
     if plan.spread:
         if any(time % HOUR for time in plan.times):
             raise ValidationError("spread() picks the minute itself: give whole hours, like at(2)")
-        return [f"0 H {comma_separated(time // HOUR for time in plan.times) or 'H'}"]
+        return [(f"0 H {comma_separated(time // HOUR for time in plan.times) or 'H'}", False)]
     if len(plan.times) <= 1:
         time = plan.times[0] if plan.times else 0
-        return [f"{time % 60} {time // 60 % 60} {time // HOUR}"]
-    return [" ".join(map(comma_separated, grid)) for grid in _grids(plan.times)]
+        return [(f"{time % 60} {time // 60 % 60} {time // HOUR}", False)]
+    return [(" ".join(map(comma_separated, grid)), False) for grid in _grids(plan.times)]
 
 
 def _within_the_hour(plan: Plan, count: int, unit: str) -> str:
