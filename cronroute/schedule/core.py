@@ -192,7 +192,10 @@ def describe_cron(
         >>> describe_cron("*/5 * * * *")
         'Every 5 minutes'
     """
-    schedule = parse_cron(expr, dialect=dialect, seed=seed)
+    if type(expr) is str and dialect == "standard" and seed is None:  # the usual case
+        schedule = _SCHEDULES[expr]
+    else:
+        schedule = parse_cron(expr, dialect=dialect, seed=seed)
     return schedule.describe(locale=locale, use_24_hour=use_24_hour)
 
 

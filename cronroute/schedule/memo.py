@@ -1,10 +1,11 @@
-"""A bounded cache whose hit costs one dictionary lookup."""
+"""Bounded caches. A hit in `Memo` is one dictionary lookup, which `lru_cache` can't match."""
 
 from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from datetime import tzinfo
     from typing import TypeVar
 
     K = TypeVar("K")
@@ -28,3 +29,19 @@ class Memo(dict["K", "V"]):
             self.clear()
         value = self[key] = self.compute(key)
         return value
+
+
+def per_zone(compute: Callable[..., V], limit: int) -> Callable[..., V]:
+    """Remember a function of a zone and more. Some tzinfos can't be hashed, so this goes by id."""
+    kept: dict[tuple[object, ...], tuple[V, tzinfo]] = {}
+
+    def remembered(zone: tzinfo, *rest: object) -> V:
+        entry = kept.get((id(zone), rest))
+        if entry is None:
+            if len(kept) >= limit:
+                kept.clear()
+            # Holding the zone keeps its id from being used again.
+            entry = kept[id(zone), rest] = compute(zone, *rest), zone
+        return entry[0]
+
+    return remembered

@@ -20,8 +20,8 @@ from cronroute.schedule.compare.timetable import (
 )
 from cronroute.schedule.forms.form import Form
 from cronroute.schedule.forms.interval import ElapsedInterval
-from cronroute.schedule.memo import Memo
-from cronroute.schedule.search.changes import DAY, changes, offset_at, per_zone, year_start
+from cronroute.schedule.memo import Memo, per_zone
+from cronroute.schedule.search.changes import DAY, changes, offset_at, year_start
 from cronroute.schedule.search.pattern import FORWARD, Pattern
 from cronroute.schedule.zones import zone_name
 

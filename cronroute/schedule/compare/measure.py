@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
 from datetime import tzinfo
-from functools import lru_cache
 
 from cronroute.schedule.bits import lowest, span
-from cronroute.schedule.compare.timetable import (
-    every,
-    timetable,
-    whole_minutes,
-    years_to_compare,
-)
+from cronroute.schedule.compare.day_by_day import each_day
+from cronroute.schedule.compare.timetable import inner_range, whole_minutes, years_to_compare
 from cronroute.schedule.forms.form import Form
 from cronroute.schedule.forms.interval import ElapsedInterval
 from cronroute.schedule.search.changes import DAY, year_of, year_start
@@ -32,7 +25,7 @@ def count_shared_once(form: Form, zone: tzinfo, first: int, last: int) -> int:
     first_day, first_bit = divmod(-((origin - first) // unit), width)  # rounded up
     last_day, last_bit = divmod((last - origin) // unit, width)
     total = 0
-    for day, times, _ in _each_day(form, zone, years, unit, range(first_day, last_day + 1)):
+    for day, times, _ in each_day(form, zone, years, unit, range(first_day, last_day + 1)):
         if day == first_day:
             times &= -1 << first_bit
         if day == last_day:
@@ -48,12 +41,11 @@ def shortest_gap(form: Form, zone: tzinfo) -> int | None:
     years = years_to_compare([form])
     years = range(years.start, years.stop + 28)  # the rarest dates come once in 28 years
     unit = 60 if whole_minutes(form, zone, years) else 1
-    origin, width = year_start(years[0]), DAY // unit
-    days = range((year_start(years[1]) - origin) // DAY, (year_start(years[-1]) - origin) // DAY)
+    days, width = inner_range(years), DAY // unit
     shortest = no_gap = days.stop * width
     previous_run = -no_gap
     first_time: dict[object, int] = {}  # for each kind of day met so far
-    for day, times, kind in _each_day(form, zone, years, unit, days):
+    for day, times, kind in each_day(form, zone, years, unit, days):
         if kind not in first_time:
             first_time[kind] = lowest(times)
             if _has_gap_below(times, min(shortest, width)):
@@ -73,43 +65,3 @@ def _has_gap_below(times: int, limit: int) -> bool:
         soon_after |= soon_after << step
         reach += step
     return limit > 1 and bool(times & soon_after)
-
-
-def _each_day(
-    form: Form, zone: tzinfo, years: range, unit: int, days: range
-) -> Iterator[tuple[int, int, object]]:
-    """Each day that has runs, its times, and a key that it shares only with days like it.
-
-    Real-time intervals are worked out day by day. Their timetables can have a row for every day,
-    and a list of them would fill the memory.
-    """
-    origin, width, wanted = year_start(years[0]), DAY // unit, span(days[0], days[-1])
-    intervals = [part for part in form.parts if isinstance(part, ElapsedInterval)]
-    starts = [(each.origin(zone) - origin, each.period, each.start) for each in intervals]
-    from_midnight = [every(each.period // unit, 0, width) for each in intervals]
-    row_times: list[int] = []
-    rows_of_day: dict[int, tuple[int, ...]] = defaultdict(tuple)
-    for part in {*form.parts} - {*intervals}:
-        for times, own_days in timetable(part, zone, years, unit).items():
-            digits, day = bin(own_days & wanted)[:1:-1], -1
-            while (day := digits.find("1", day + 1)) >= 0:
-                rows_of_day[day] += (len(row_times),)
-            row_times.append(times)
-
-    @lru_cache(64)
-    def times_of(rows: tuple[int, ...], first_runs: tuple[int, ...]) -> int:
-        times = 0
-        for row in rows:
-            times |= row_times[row]
-        for pattern, first_run in zip(from_midnight, first_runs, strict=True):
-            times |= pattern << first_run // unit
-        return times & span(0, width - 1)
-
-    def first_run_on(day: int, start: int, period: int, has_start: object) -> int:
-        ahead = start - day * DAY
-        return min(DAY, ahead if has_start and ahead > 0 else ahead % period)
-
-    for day in days:
-        kind = rows_of_day[day], tuple([first_run_on(day, *start) for start in starts])
-        if times := times_of(*kind):
-            yield day, times, kind

@@ -1,16 +1,20 @@
-"""Questions about several schedules at once."""
+"""Whether schedules run at the same instants."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, timedelta, timezone, tzinfo
+from functools import reduce
 from itertools import pairwise
+from operator import and_, or_
 
 from cronroute.schedule.bits import lowest, span
+from cronroute.schedule.compare.day_by_day import has_large_timetable, side_by_side
 from cronroute.schedule.compare.timetable import (
     Timetable,
     inner_days,
+    inner_range,
     timetable,
     whole_minutes,
     years_to_compare,
@@ -21,11 +25,9 @@ from cronroute.schedule.search.changes import DAY, changes, offset_at, year_of, 
 from cronroute.schedule.zones import zone_name
 
 
-def _timetables(schedules: Sequence[Schedule], years: range) -> tuple[list[Timetable], int]:
-    """Their timetables, and the seconds that one bit of a time of day stands for."""
-    parts = [(schedule._form, schedule.timezone or UTC) for schedule in schedules]
-    unit = 60 if all(whole_minutes(*part, years) for part in parts) else 1
-    return [timetable(*part, years, unit) for part in parts], unit
+def _unit(schedules: Sequence[Schedule], years: range) -> int:
+    """The seconds that one bit of a time of day can stand for."""
+    return 60 if all(whole_minutes(s._form, s.timezone or UTC, years) for s in schedules) else 1
 
 
 def _add(table: Timetable, times: int, days: int) -> None:
@@ -44,26 +46,36 @@ def subtract(table: Timetable, other: Timetable) -> Timetable:
     return table
 
 
-def _days_together(tables: Iterable[Timetable], years: range) -> int:
-    """The days that have an instant which is in all of the tables."""
-    common = {-1: inner_days(years)}
-    for table in tables:
-        shared: Timetable = {}
-        for times, days in common.items():
-            for other_times, other_days in table.items():
-                if both := days & other_days:
-                    _add(shared, times & other_times, both)
-        common = shared
-    together = 0
-    for days in common.values():
-        together |= days
-    return together
+def _days_together(
+    schedules: Sequence[Schedule], years: range, clocks: Sequence[tzinfo] | None = None
+) -> Iterator[int]:
+    """Sets of the days that have an instant at which all are due. None of the sets is empty.
+
+    With `clocks`, each schedule keeps the clock given for it, in place of its zone's.
+    """
+    unit, zones = _unit(schedules, years), [schedule.timezone or UTC for schedule in schedules]
+    sources = list(zip([s._form for s in schedules], zones, clocks or zones, strict=True))
+    if any(has_large_timetable(form) for form, _, _ in sources):
+        for day, times in side_by_side(sources, years, unit, inner_range(years)):
+            if reduce(and_, times):
+                yield 1 << day
+    else:
+        tables = (timetable(form, zone, years, unit, clock) for form, zone, clock in sources)
+        yield from reduce(_intersect, tables, {-1: inner_days(years)}).values()
+
+
+def _intersect(table: Timetable, other: Timetable) -> Timetable:
+    shared: Timetable = {}
+    for times, days in table.items():
+        for other_times, other_days in other.items():
+            if both := days & other_days:
+                _add(shared, times & other_times, both)
+    return shared
 
 
 def ever_together(schedules: Sequence[Schedule]) -> bool:
     """Whether there is an instant at which all are due: from 2026 on, or in their own years."""
-    years = years_to_compare(schedule._form for schedule in schedules)
-    return bool(_days_together(_timetables(schedules, years)[0], years))
+    return any(_days_together(schedules, years_to_compare(s._form for s in schedules)))
 
 
 def together_only_part_of_year(schedules: Sequence[Schedule]) -> bool:
@@ -74,22 +86,20 @@ def together_only_part_of_year(schedules: Sequence[Schedule]) -> bool:
     """
     zones = [schedule.timezone or UTC for schedule in schedules]
     forms = [schedule._form for schedule in schedules]
-    in_real_time = any(isinstance(p, ElapsedInterval) for form in forms for p in form.parts)
-    if len({*map(zone_name, zones)}) < 2 and not in_real_time:
+    in_real_time = {isinstance(part, ElapsedInterval) for form in forms for part in form.parts}
+    if in_real_time == {True} or (in_real_time == {False} and len({*map(zone_name, zones)}) < 2):
         return False  # they all keep one clock
     years = years_to_compare(forms)
-    tables, unit = _timetables(schedules, years)
-    together = _days_together(tables, years)
     seasons = _seasons(zones, years)
+    if len(seasons) < 2:
+        return False
+    together = reduce(or_, _days_together(schedules, years), 0)
     days_apart = sum(days for days in seasons.values() if not days & together)
     # Would a season with no shared run have one, if the clocks had stayed as in another season?
     for offsets, days in seasons.items():
         if days_apart and days & together:
-            unchanged = (
-                timetable(form, zone, years, unit, timezone(timedelta(0, offset)))
-                for form, zone, offset in zip(forms, zones, offsets, strict=True)
-            )
-            if _days_together(unchanged, years) & days_apart:
+            clocks = [timezone(timedelta(0, offset)) for offset in offsets]
+            if any(found & days_apart for found in _days_together(schedules, years, clocks)):
                 return True
     return False
 
@@ -115,14 +125,20 @@ def first_uncovered(schedule: Schedule, drivers: Sequence[Schedule], after: int)
     this_year = year_of(after)
     last_year = max(this_year, *(s._form.years.bit_length() for s in (schedule, *drivers)))
     years = range(this_year - 1, last_year + 30)
-    (left, *covers), unit = _timetables([schedule, *drivers], years)
-    for cover in covers:
-        left = subtract(left, cover)
-    origin = year_start(years[0])
+    unit, origin = _unit([schedule, *drivers], years), year_start(years[0])
+    sources = [(each._form, each.timezone or UTC, None) for each in (schedule, *drivers)]
     today, now = divmod(after - origin, DAY)
+    later_today = -2 << now // unit
+    if any(has_large_timetable(form) for form, _, _ in sources):
+        from_today = range(today, inner_range(years).stop)
+        for day, (own, *covers) in side_by_side(sources, years, unit, from_today):
+            if times := own & ~reduce(or_, covers, 0) & (later_today if day == today else -1):
+                return origin + day * DAY + lowest(times) * unit
+        return None
+    left = reduce(subtract, (timetable(form, zone, years, unit) for form, zone, _ in sources))
     found = []
     for times, days in left.items():
-        if days >> today & 1 and (later := times & -2 << now // unit):
+        if days >> today & 1 and (later := times & later_today):
             found.append(origin + today * DAY + lowest(later) * unit)
         elif ahead := days & inner_days(years) & -2 << today:
             found.append(origin + lowest(ahead) * DAY + lowest(times) * unit)

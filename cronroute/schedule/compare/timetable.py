@@ -13,8 +13,8 @@ from math import gcd
 from cronroute.schedule.bits import lowest, members, span
 from cronroute.schedule.forms.form import Form
 from cronroute.schedule.forms.interval import CalendarInterval, ElapsedInterval
-from cronroute.schedule.memo import Memo
-from cronroute.schedule.search.changes import DAY, changes, offset_at, per_zone, year_start
+from cronroute.schedule.memo import Memo, per_zone
+from cronroute.schedule.search.changes import DAY, changes, offset_at, year_start
 from cronroute.schedule.search.months import ALL_DAYS, ALL_MONTHS, SHAPE, WHOLE, month_length
 from cronroute.schedule.search.pattern import Pattern
 
@@ -24,15 +24,21 @@ Timetable = dict[int, int]
 PRESENT = range(2025, 2055)
 
 
-def inner_days(years: range) -> int:
+def inner_range(years: range) -> range:
     """The days of all but the margins."""
     origin = year_start(years[0])
-    return span((year_start(years[1]) - origin) // DAY, (year_start(years[-1]) - origin) // DAY - 1)
+    return range((year_start(years[1]) - origin) // DAY, (year_start(years[-1]) - origin) // DAY)
+
+
+def inner_days(years: range) -> int:
+    """`inner_range` as a set."""
+    days = inner_range(years)
+    return span(days[0], days[-1])
 
 
 def own_years(years: int) -> range:
     """The span of a year field, with margins."""
-    return range((years & -years).bit_length() - 2, years.bit_length() + 1)
+    return range(lowest(years) - 1, years.bit_length() + 1)
 
 
 def years_to_compare(forms: Iterable[Form]) -> range:

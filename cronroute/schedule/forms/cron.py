@@ -41,9 +41,9 @@ class Cron(Pattern, Form):
         return self.seconds.bits == 1 and keeps_whole_minutes(zone)
 
     def spelling(self) -> str:
-        from cronroute.schedule.parse.writer import standard_spelling  # the parser imports Cron
+        import cronroute.schedule.parse.writer as writer  # not above, as the parser imports Cron
 
-        return standard_spelling(self)
+        return writer.standard_spelling(self)
 
     def fingerprint(self) -> str:
         times = members(self.seconds.bits), members(self.minutes.bits), members(self.hours.bits)

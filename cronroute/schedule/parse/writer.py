@@ -19,7 +19,9 @@ def standard_spelling(cron: Cron) -> str:
     """Its fields in the standard dialect: as they were typed, if they were typed in it."""
     if cron.dialect is not STANDARD:
         return write(cron, STANDARD)
-    return " ".join(unwrap(cron.text, STANDARD)[0]).upper().replace("?", "*")
+    has_macro_or_zone = "@" in cron.text or "=" in cron.text
+    words = unwrap(cron.text, STANDARD)[0] if has_macro_or_zone else cron.text.split()
+    return " ".join(words).upper().replace("?", "*")
 
 
 def bits_of(cron: Cron) -> list[int]:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from datetime import UTC, date, datetime, timedelta, tzinfo
 
+from cronroute.schedule.memo import per_zone
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeVar
-
-    V = TypeVar("V")
     # The first instant on the new clock, the offset before it, and the offset from then on.
     Change = tuple[int, int, int]
 
@@ -18,22 +16,6 @@ SECOND = timedelta(seconds=1)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # The first and last seconds that a datetime can hold.
 EARLIEST, LATEST = -62_135_596_800, 253_402_300_799
-
-
-def per_zone(compute: Callable[..., V], limit: int) -> Callable[..., V]:
-    """Remember a function of a zone and more. Some tzinfos can't be hashed, so this goes by id."""
-    kept: dict[tuple[object, ...], tuple[V, tzinfo]] = {}
-
-    def remembered(zone: tzinfo, *rest: object) -> V:
-        entry = kept.get((id(zone), rest))
-        if entry is None:
-            if len(kept) >= limit:
-                kept.clear()
-            # Holding the zone keeps its id from being used again.
-            entry = kept[id(zone), rest] = compute(zone, *rest), zone
-        return entry[0]
-
-    return remembered
 
 
 def year_start(year: int) -> int:
