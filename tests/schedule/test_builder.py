@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from cronroute.errors import InvalidCron, ValidationError
 from cronroute.schedule import describe_cron, is_valid_cron, match_cron, next_run, parse_cron
 from cronroute.schedule.builder import cron, days, hints, repeating, stages, start
+from tests.schedule.sizes import size
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -262,7 +263,8 @@ def test_a_type_checker_knows_each_stage(tmp_path):
         "cron().every(2).weeks().starting('2027-01-04').on().monday().at(9).in_timezone('UTC')\n"
         "cron().every(15).minutes().on_weekdays().spread().between(9, 17, inclusive=True)\n"
     )
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", snippet]
+    # With the linter's own options, so that they share a cache.
+    command = [sys.executable, "-m", "mypy", "--strict", snippet]
     output = subprocess.run(command, capture_output=True, text=True).stdout
     assert [line.split(":")[1] for line in output.splitlines() if ": error:" in line] == [*"45678"]
 
@@ -277,7 +279,7 @@ ARGUMENT_COUNTS |= dict.fromkeys(["days_before_end", "nearest_weekday", "in_time
 ARGUMENT_COUNTS["on"] = (0, 0)
 
 
-@settings(derandomize=True, deadline=None, max_examples=500)
+@settings(derandomize=True, deadline=None, max_examples=size(quick=60, full=500))
 @given(st.data())
 def test_any_chain_is_refused_or_fires(data):
     stage = cron()

@@ -6,10 +6,16 @@ import pytest
 
 from cronroute.schedule import is_valid_cron, parse_cron
 from cronroute.schedule.bits import members
-from cronroute.schedule.compare import ever_together, first_uncovered
+from cronroute.schedule.compare import (
+    ever_together,
+    first_uncovered,
+    overlap,
+    together_only_part_of_year,
+)
 from cronroute.schedule.compare.timetable import timetable
 from cronroute.schedule.search.changes import year_start
 from tests.schedule import oracle
+from tests.schedule.sizes import size
 
 BERLIN = "TZ=Europe/Berlin "
 NOW = year_start(2027)
@@ -24,7 +30,7 @@ def runs_in(schedule, year):
 @pytest.mark.parametrize("year", [2011, 2027])
 def test_a_timetable_holds_the_runs_that_a_search_finds(name, year):
     zone, rng = ZoneInfo(name), random.Random(name)
-    for change in oracle.clock_changes(zone, year, year) * 4:
+    for change in oracle.clock_changes(zone, year, year) * size(quick=1, full=4):
         schedule = parse_cron(oracle.expression_near(rng, zone, change), timezone=zone)
         unit = 60 if schedule.seconds == (0,) else 1
         listed = {
@@ -62,6 +68,10 @@ def test_a_timetable_holds_the_runs_that_a_search_finds(name, year):
         (["0 0 0 * * * 2030", "TZ=Asia/Tokyo 0 0 8 1 1 * 2031"], False),
         (["0 0 23 * * * 2030", "TZ=Asia/Tokyo 0 0 8 1 1 * 2031"], True),
         (["@daily"], True),
+        (["@every 3601s", "@every 3607s"], True),
+        (["@every 3602s", "@every 3606s from 2027-01-01T00:00:01"], False),  # even and odd
+        (["@every 3602s; 1 0 9 * * *", "@every 3606s from 2027-01-01T00:00:01"], True),
+        (["@every 97s", "@every 89s", "@every 83s"], True),
     ],
 )
 def test_ever_together(texts, together):
@@ -73,6 +83,7 @@ def test_ever_together(texts, together):
     ("text", "drivers", "expected"),
     [
         ("*/15 * * * *", ["*/5 * * * *"], None),
+        ("@every 7202s", ["@every 3601s"], None),
         ("*/15 * * * *", ["0,30 * * * *", "15,45 * * * *"], None),
         ("*/15 * * * *", ["0,15,30 * * * *"], "2027-01-01T00:45"),
         ("@daily", [], "2027-01-02T00:00"),
@@ -96,7 +107,7 @@ def test_first_uncovered(text, drivers, expected):
 def test_both_agree_with_a_walk_over_runs():
     rng = random.Random(1)
     zones = ["UTC", "Asia/Kathmandu", *oracle.AWKWARD_ZONES]
-    for _ in range(120):
+    for _ in range(size(quick=40, full=120)):
         texts = [oracle.random_expression(rng, seconds=False) for _ in range(3)]
         first, *others = (
             parse_cron(text, timezone=rng.choice(zones)) for text in filter(is_valid_cron, texts)
@@ -109,3 +120,25 @@ def test_both_agree_with_a_walk_over_runs():
         found = first_uncovered(first, others, after)
         assert found == alone[0] if alone else found is None or found > after + 10 * 86400
         assert ever_together([first, *others]) or not any(map(all, due))
+
+
+@pytest.mark.parametrize(
+    ("texts", "part_of_year"),
+    [
+        (["@every 24h", "TZ=Europe/London 0 0 * * *"], True),
+        (["@every 2h", BERLIN + "0 9 * * *"], True),
+        (["@every 7h", BERLIN + "0 9 * * *"], False),
+        (["@every 90m; 5 4 * * *", "@every 7m", BERLIN + "0 * * * *"], False),
+    ],
+)
+def test_a_walk_over_days_agrees_with_the_timetables(texts, part_of_year, monkeypatch):
+    first, *others = schedules = [parse_cron(text) for text in texts]
+
+    def answers():
+        gaps = [first_uncovered(first, others, NOW + later) for later in (0, 86399, 10**7)]
+        return together_only_part_of_year(schedules), ever_together(schedules), gaps
+
+    by_timetable = answers()
+    monkeypatch.setattr(overlap, "has_large_timetable", lambda form: True)
+    assert answers() == by_timetable
+    assert by_timetable[:2] == (part_of_year, True)

@@ -15,6 +15,7 @@ import pytest
 from cronroute.schedule import is_valid_cron, match_cron, next_run, parse_cron
 from cronroute.schedule.core import SEEN_LIMIT
 from tests.schedule import oracle
+from tests.schedule.sizes import size
 
 BERLIN = "TZ=Europe/Berlin "
 
@@ -182,7 +183,8 @@ def test_memory_is_bounded_whatever_the_number_of_expressions():
         return peak
 
     first = peak_over(range(3 * SEEN_LIMIT))
-    assert peak_over(range(3 * SEEN_LIMIT, 9 * SEEN_LIMIT)) - first < 2 * SEEN_LIMIT
+    more = range(3 * SEEN_LIMIT, size(quick=6, full=9) * SEEN_LIMIT)
+    assert peak_over(more) - first < 2 * SEEN_LIMIT
 
 
 def test_a_hashed_schedule_is_small():
@@ -190,15 +192,15 @@ def test_a_hashed_schedule_is_small():
     try:
         kept = {parse_cron(text, timezone="Europe/Berlin") for text in distinct(range(8000))}
         gc.collect()
-        size = tracemalloc.get_traced_memory()[0]
+        held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert size / len(kept) < 1500
+    assert held / len(kept) < 1500
 
 
 def test_threads_get_the_same_answers_while_the_caches_turn_over():
     start = datetime(2027, 10, 30, 12)
-    texts = list(distinct(range(2 * SEEN_LIMIT)))
+    texts = list(distinct(range(SEEN_LIMIT + size(quick=500, full=SEEN_LIMIT))))
 
     def ask(order):
         return {text: next_run(text, start, timezone="Europe/Berlin") for text in texts[::order]}

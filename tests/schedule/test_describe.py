@@ -19,6 +19,7 @@ from cronroute.schedule import describe_cron, is_valid_cron, parse_cron
 from cronroute.schedule.describe import sentence
 from cronroute.schedule.describe.phrases import locale_codes
 from tests.schedule.description_reader import read
+from tests.schedule.sizes import size
 
 LOCALES = locale_codes()
 
@@ -149,7 +150,7 @@ def random_field(rng, low, high, terms=()):
 @cache
 def random_schedules():
     rng, schedules = random.Random(1), []
-    while len(schedules) < 3000:
+    while len(schedules) < size(quick=400, full=3000):
         n, day = rng.choice([1, 2, 15, 30]), rng.randint(0, 6)
         fields = [
             rng.choice(["0", "0", random_field(rng, 0, 59)]),
@@ -187,7 +188,7 @@ def test_a_list_reads_back_as_the_same_runs():
     minutes = ["0", "30", "*/30", "*/15", "15,45", "7"]
     hours = ["9", "10-15", "16", "22-23", "0-5", "*/3", "1-22/3", "*"]
     monday = datetime(2027, 1, 4, tzinfo=UTC)
-    for _ in range(400):
+    for _ in range(size(quick=100, full=400)):
         parts = [
             f"{rng.choice(minutes)} {rng.choice(hours)} * * {rng.choice(['*', '*', '1-5'])}"
             for _ in range(rng.randint(2, 4))

@@ -6,6 +6,7 @@ from cronroute.errors import InvalidCron
 from cronroute.schedule import is_valid_cron, parse_cron
 from cronroute.schedule.parse.dialects import DIALECTS
 from tests.schedule import oracle
+from tests.schedule.sizes import size
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,9 @@ def test_what_a_dialect_cannot_say_is_refused(text, dialect, part):
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_round_trips_keep_the_meaning_and_the_kind(dialect):
     rng, written = random.Random(dialect), 0
-    for text in filter(is_valid_cron, (oracle.random_expression(rng) for _ in range(600))):
+    for text in filter(
+        is_valid_cron, (oracle.random_expression(rng) for _ in range(size(quick=150, full=600)))
+    ):
         schedule = parse_cron(text)
         try:
             converted = schedule.to(dialect)
@@ -129,4 +132,4 @@ def test_round_trips_keep_the_meaning_and_the_kind(dialect):
         back, written = parse_cron(converted, dialect=dialect), written + 1
         assert back == schedule == parse_cron(str(back)), text
         assert back.follows_clock == schedule.follows_clock, text
-    assert written > 200
+    assert written > size(quick=50, full=200)

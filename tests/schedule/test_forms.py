@@ -27,6 +27,7 @@ from cronroute.schedule.compare import (
     together_only_part_of_year,
 )
 from tests.schedule import forms_oracle, oracle
+from tests.schedule.sizes import size
 
 BERLIN, LONDON = "CRON_TZ=Europe/Berlin ", "CRON_TZ=Europe/London "
 NEW_YEAR = 1_798_761_600  # 2027
@@ -47,7 +48,7 @@ def some_forms(seed, count):
 
 def test_every_way_of_asking_agrees_with_a_walk():
     rng = random.Random(2)
-    for text, zone, change in some_forms(1, 60):
+    for text, zone, change in some_forms(1, size(quick=20, full=60)):
         start, end = change - 3 * 86400, change + 3 * 86400
         expected = forms_oracle.runs(text, zone, oracle.read_clock(zone, start, end), start, end)
         probes = {change + rng.randint(-7200, 7200) for _ in range(8)} | {change, *expected[:4]}
@@ -72,7 +73,7 @@ def test_text_and_pickles_read_back():
 
 def test_comparisons_agree_with_the_runs():
     driver = parse_cron("*/15 * * * *")
-    for text, zone, change in some_forms(4, 25):
+    for text, zone, change in some_forms(4, size(quick=10, full=25)):
         schedule, after = parse_cron(text, timezone=zone), change - 86400
         runs = [
             int(r.timestamp())
@@ -229,7 +230,7 @@ def test_damaged_text_is_read_or_refused_with_a_place():
     rng, accepted = random.Random(5), 0
     texts = [text for text, *_ in some_forms(5, 20)] + ["H H(0-7) H/3 * H", "TZ=UTC H/5 * * * *"]
     pieces = [*"019*/-,;:.+HhTZ@=() \t\u00b2\u0130\u017f\ud800", "", "", "9" * 30, " from "]
-    for _ in range(4000):
+    for _ in range(size(quick=1000, full=4000)):
         text = rng.choice(texts)
         for _ in range(rng.randint(1, 2)):
             at = rng.randint(0, len(text))
@@ -241,7 +242,7 @@ def test_damaged_text_is_read_or_refused_with_a_place():
         else:
             assert parse_cron(str(schedule)).fingerprint == schedule.fingerprint, text
             accepted += 1
-    assert accepted > 100
+    assert accepted > size(quick=25, full=100)
 
 
 def test_a_list_has_from_1_to_100_parts():
@@ -316,7 +317,7 @@ def test_a_hashed_weekday_is_not_taken_for_quartzs():
 
 def test_the_shortest_gap_of_a_list_agrees_with_its_runs():
     rng = random.Random(8)
-    for _ in range(12):
+    for _ in range(size(quick=3, full=12)):
         times = [
             f"{rng.randrange(60)} {rng.randrange(24)},{rng.randrange(24)} * * {day}"
             for day in "*12"

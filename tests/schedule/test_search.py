@@ -9,6 +9,7 @@ from dateutil import tz
 from cronroute.errors import NoMoreRuns, ValidationError
 from cronroute.schedule import is_valid_cron, next_run, parse_cron
 from tests.schedule import oracle, sweep
+from tests.schedule.sizes import size
 
 BERLIN = ZoneInfo("Europe/Berlin")
 
@@ -20,7 +21,7 @@ def test_clock_changes_agree_with_the_walk(name):
         assert sweep.check_change(zone, change, rng)[1] == []
         start, end = change - 3 * 86400, change + 3 * 86400
         clock = oracle.read_clock(zone, start, end)
-        for _ in range(15):
+        for _ in range(size(quick=2, full=15)):
             text = oracle.expression_near(rng, zone, change)
             expected = oracle.Reference(text).runs(clock)
             probes = [rng.uniform(start, end) // 0.5 / 2 for _ in range(10)]
@@ -44,7 +45,7 @@ def test_a_zone_with_no_iana_name_follows_the_same_rule():
             assert oracle.disagreements(schedule, expected, start, end, probes) == [], text
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(size(quick=3, full=8)))
 def test_random_expressions_agree_with_a_walk_over_dates(seed):
     rng = random.Random(seed)
     for _ in range(40):
@@ -73,6 +74,34 @@ def test_random_expressions_agree_with_a_walk_over_dates(seed):
             probes = [rng.randrange(start, end) for _ in range(10)] + stamps[::30]
             in_utc = parse_cron(text, timezone="UTC")
             assert oracle.disagreements(in_utc, stamps, start, end, probes) == [], text
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("zone", ["UTC", "Europe/Berlin"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *["0 0 1 1 *", "0 9 28 2 *", "0 9 29 2 *", "0 9 1 3 *", "59 23 31 12 *", "0 9 L 2 *"],
+        *["30 2 28 3 *", "30 2 31 10 *", "*/60 2 28 3 *", "*/60 2 31 10 *"],  # clock changes
+        *["0 9 13 8 FRI", "0 9 13 8 +FRI", "0 9 13W 8 *", "0 0 9 13 8 * 2040-2070/3"],
+    ],
+)
+def test_a_yearly_schedule_lists_the_runs_that_a_search_finds(text, zone, reverse):
+    schedule, start = parse_cron(text, timezone=zone), datetime(2055, 6, 1, tzinfo=UTC)
+    search = schedule.previous_timestamp if reverse else schedule.next_timestamp
+    expected = [int(start.timestamp())]
+    while len(expected) <= 70 and (run := search(expected[-1])) is not None:
+        expected.append(run)
+    listed = islice(schedule.iter(start, reverse=reverse), 70)
+    assert [run.isoformat() for run in listed] == [
+        datetime.fromtimestamp(run, schedule.timezone).isoformat() for run in expected[1:]
+    ]
+
+
+def test_a_yearly_schedule_reaches_both_ends_of_the_calendar():
+    schedule = parse_cron("0 12 1 7 *", timezone=BERLIN)
+    assert [run.year for run in schedule.iter(datetime(9997, 1, 1))] == [9997, 9998, 9999]
+    assert [run.year for run in schedule.iter(datetime(4, 1, 1), reverse=True)] == [3, 2, 1]
 
 
 def test_the_zone_is_the_expressions_then_the_arguments_then_the_starts():

@@ -5,14 +5,17 @@ from zoneinfo import ZoneInfo
 
 import pytest
 import pytz
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 
 from cronroute.errors import ValidationError
 from cronroute.schedule import parse_cron
 from cronroute.testing.strategies import awkward_instants, cron_expressions, schedules
+from tests.schedule.sizes import size
 
-SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=200)
-SEARCH = settings(SEEDED, max_examples=2000)
+SEEDED = settings(
+    derandomize=True, deadline=None, database=None, max_examples=size(quick=60, full=200)
+)
+SEARCH = settings(SEEDED, max_examples=2000, phases=[Phase.generate, Phase.shrink])
 DAY = timedelta(days=1, hours=1)
 
 
@@ -136,4 +139,6 @@ def test_every_form_has_a_run_and_reads_back(schedule):
     [("intervals", "w from"), ("one_offs", "@at"), ("lists", "; "), ("hashed", "H(")],
 )
 def test_each_form_is_given_when_asked_for(option, mark):
-    assert mark in smallest(cron_expressions(**{option: True}), lambda text: mark in text)
+    unshrunk = settings(SEARCH, phases=[Phase.generate])
+    expressions = cron_expressions(**{option: True})
+    assert mark in find(expressions, lambda text: mark in text, settings=unshrunk)
