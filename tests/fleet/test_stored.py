@@ -552,6 +552,27 @@ async def test_delete_then_put_after_a_wrong_clock_runs_and_repeats_nothing():
 
 
 @virtual
+async def test_tokens_keep_growing_through_a_delete_on_a_slower_clock():
+    app = App()
+    await app.put("a", START)
+    await app.admin(Tick())
+    clock().offset -= 10
+    await app.schedules.delete("work", "a")
+    await app.put("a", at(seconds=1))
+    await app.admin(tick(seconds=1))
+    assert app.contexts[0].lease.token < app.contexts[1].lease.token
+
+
+@virtual
+async def test_health_sees_a_follower_that_has_failed_only_in_a_rerun():
+    app = App(follower=True)
+    await app.put("follower fails", HOURLY)
+    with pytest.raises(TickFailed):
+        await app.admin.rerun("work", START, schedule_id="follower fails")
+    assert [problem.task for problem in (await app.admin.health()).problems] == ["then"]
+
+
+@virtual
 async def test_a_past_one_off_that_is_put_after_a_resume_runs():
     app = App(follower=True)
     await app.admin.pause("work")

@@ -102,6 +102,10 @@ class Schedules:
         self._router.prepare()
         return self._router.graph.named(task)
 
+    def _chain(self, node: Node) -> builtins.list[Node]:
+        """The task, and then those that follow it."""
+        return [job.node for job in self._router.groups_from(node.name)[0]]
+
     async def put(
         self,
         task: str,
@@ -187,8 +191,10 @@ class Schedules:
             await view.run([putting({registered: "1"})])
         longest = max((len(each.definition.payload_json) for each in items), default=1)
         size = max(1, min(MOST_STEPS, _MOST_CHARACTERS // longest))
+        followers = tuple(sorted(each.name for each in self._chain(node)[1:]))
         for first in range(0, len(items), size):
-            await view.run([partial(putting_schedule, *e[:3]) for e in items[first : first + size]])
+            some = items[first : first + size]
+            await view.run([partial(putting_schedule, each, followers) for each in some])
         self.local_puts.notify()
 
     async def get(self, task: str, id: str | int, *, env: Any = None) -> StoredSchedule | None:
@@ -245,16 +251,16 @@ class Schedules:
             Whether there was one with this id.
         """
         view, node = self._view(env), self._node(task)
-        rows, group = ScheduleRows(task, check_id(id)), self._router.groups_from(task)[0]
+        rows, chain = ScheduleRows(task, check_id(id)), self._chain(node)
         existed = False
 
         def step(change: Change) -> Steps[None]:
             nonlocal existed  # after a lost reply, the step runs again and finds nothing
-            followers = (job.node.name for job in group)
+            followers = (each.name for each in chain)
             existed |= yield from deleting(rows, node.catch_up, change, followers)
 
         await view.run([step])
-        await clear_lock_stores([rows], [job.node for job in group], view.store, env)
+        await clear_lock_stores([rows], chain, view.store, env)
         return existed
 
 

@@ -28,9 +28,11 @@ from cronroute.fleet.format import (
     read_state,
     whole_folder,
     write_head,
+    write_lease,
     write_state,
 )
 from cronroute.fleet.leases import FREE_ROW_TTL
+from cronroute.fleet.stored.checks import Checked
 from cronroute.fleet.stored.index import Entry
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.clock import clock
@@ -42,9 +44,8 @@ KEEP_ENDED = 7 * 86400  # seconds for which a schedule with no run left stays in
 MOST_RECORDS = 50 * SCHEDULE_KEEP  # far more than one schedule ever has
 
 
-def putting_schedule(
-    rows: ScheduleRows, new: Definition, schedule: Schedule, change: Change
-) -> Steps[None]:
+def putting_schedule(checked: Checked, followers: tuple[str, ...], change: Change) -> Steps[None]:
+    rows, new, schedule, _ = checked
     state_key = TaskRows(rows.task, rows).state
     row, state_row = yield [rows.definition, state_key]
     old = Definition.read(row) if row else None
@@ -53,7 +54,7 @@ def putting_schedule(
             change.put[rows.definition] = str(new._replace(since=old.since))
         return
     change.put[rows.definition] = str(new)
-    state = read_state(state_row) if state_row else State(born=new.since)
+    state = read_state(state_row) if state_row else State(born=new.since, followers=followers)
     now = math.floor(clock().time())
     state = move_entry(change, rows, state, schedule, new.since)
     # A one-off that is already due may be older than a pause that ended before it was put.
@@ -105,7 +106,7 @@ def _deleting_runs(task: TaskRows, catch_up: float, change: Change) -> Steps[Non
     runs = yield whole_folder(task.runs, MOST_RECORDS)
     reruns = yield whole_folder(task.reruns, MOST_RECORDS)
     change.put.update((key, None) for key, _ in runs + reruns)
-    has_run, holder = [read_head(head).floor], read_lease(lease)[1]
+    has_run, (token, holder, _) = [read_head(head).floor], read_lease(lease)
     for key, row in runs:
         change.expect[key], record = row, Record.read(row)
         if record.queued:  # it will now never start, so a new schedule may have its instant
@@ -115,6 +116,9 @@ def _deleting_runs(task: TaskRows, catch_up: float, change: Change) -> Steps[Non
     _leave_tombstone(change, task, has_run, read_state(state), catch_up)
     if holder:
         change.put[task.lease], change.ttl[task.lease] = lease, FREE_ROW_TTL
+    elif (ttl := token / 1e6 + CLOCK_SKEW - clock().time()) > 0:
+        # A new token comes from the clock, so keep this one until every clock has passed it.
+        change.put[task.lease], change.ttl[task.lease] = write_lease(token), min(ttl, FREE_ROW_TTL)
 
 
 def _leave_tombstone(

@@ -76,11 +76,14 @@ class Setting:
 
 
 class Lane:
+    """One task's way from the index to running. Tasks don't wait for each other's lanes."""
+
     def __init__(self, task: str, setting: Setting) -> None:
         self.task = task
-        self.has_moved_index = False
+        self.has_moved_index = False  # if so, the time of the next entry has changed
         self._setting = setting
         self._running = 0
+        self._last_wave: Wave | None = None
         self._has_room = asyncio.Event()
         self._backlogs: set[str] = set()  # the ids whose next instants wait for a run here
 
@@ -164,14 +167,24 @@ class Lane:
         for number, (due, instant) in enumerate(runs):
             self._running += 1
             self._setting.spawn(self._run(Start(due, wave, number), instant, session))
-        await wave.wait_until(Stage.CLAIMED)
-        self.has_moved_index |= wave.has_moved_index
-        if wave.error:
-            raise wave.error
+        await asyncio.sleep(0)  # each run enters the session, which then stays open for it
+        # One wave is made ready while the store writes the one before.
+        await self.wait_until_claimed()
+        self._last_wave = wave
         if runs[0][0].target.node.needs_place_first:
+            await self.wait_until_claimed()
             await wave.wait_until(Stage.PLACED)
             # A run that has its place when it is claimed needs no second write to start.
             await wave.wait_until(Stage.ENDED, QUICK_RUN)
+
+    async def wait_until_claimed(self) -> None:
+        """Call it after the last `take`. It raises as that does."""
+        wave, self._last_wave = self._last_wave, None
+        if wave:
+            await wave.wait_until(Stage.CLAIMED)
+            self.has_moved_index |= wave.has_moved_index
+            if wave.error:
+                raise wave.error
 
     async def _run(self, start: Start, instant: int, session: Session) -> None:
         setting, due = self._setting, start.due

@@ -89,6 +89,7 @@ class _Ticking:
         try:
             for first in range(0, len(entries), PAGE):
                 await lane.take(entries[first : first + PAGE], self._now)
+            await lane.wait_until_claimed()
         except StoreUnavailable as error:
             await self._report_outage([task], error)
 
@@ -165,7 +166,8 @@ class _Serving:
                 self._due_again.discard(task)
                 async for page in due_pages(view, task, now):
                     await lane.take(page, looked_at)
-                if lane.has_moved_index:  # so the time of the next entry has changed
+                await lane.wait_until_claimed()
+                if lane.has_moved_index:
                     lane.has_moved_index = False
                     self._alarm.set()
                 if task not in self._due_again:
