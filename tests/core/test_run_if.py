@@ -4,13 +4,14 @@ import asyncio
 
 import pytest
 
-from cronroute import CronHandler, Event, Task, TickFailed, ValidationError, with_timeout
+from cronroute import CronHandler, Event, Task, TickFailed, ValidationError, with_lock, with_timeout
 from tests.support import (
     HOURLY,
     Fleet,
     boom,
     elapsed,
     noop,
+    own_link,
     report_of,
     sleeper,
     statuses,
@@ -122,6 +123,35 @@ async def test_neither_runs_after_a_crash_or_a_cancellation(ending):
     await until(minutes=5)
     await fleet.replica().send(tick(minutes=1))
     assert [call.task for call in fleet.calls] == ["work"]
+
+
+@virtual
+async def test_neither_runs_while_its_only_dependency_is_paused():
+    fleet = with_clean_ups()
+    replica = fleet.replica()
+    await replica.handler.pause("work")
+    assert set(statuses(await replica.send()).values()) == {SKIPPED}
+    assert fleet.calls == []
+
+
+@virtual
+async def test_they_run_for_a_dependency_that_is_not_paused_while_another_is():
+    fleet = Fleet()
+    fleet.add("paused", HOURLY)
+    fleet.add("work", HOURLY, fails=True)
+    fleet.add("alert", after=["paused", "work"], run_if="failed")
+    fleet.add("tidy", after=["paused", "work"], run_if="ended")
+    replica = fleet.replica()
+    await replica.handler.pause("paused")
+    await replica.send()
+    assert sorted(call.task for call in fleet.calls) == ["alert", "tidy", "work"]
+
+
+@virtual
+async def test_neither_runs_when_its_dependencys_lock_went_to_another_replica():
+    fleet = with_clean_ups(takes=5, fails=True, middleware=[with_lock(own_link)])
+    await asyncio.gather(*(fleet.replica(has_store=False).send(tick()) for _ in range(3)))
+    assert sorted(call.task for call in fleet.calls) == ["alert", "tidy", "work"]
 
 
 @virtual

@@ -6,7 +6,7 @@ import traceback
 
 import pytest
 
-from cronroute import CronHandler, Event, Task, TickFailed
+from cronroute import CronHandler, Event, Task, TickFailed, with_error_reporting, with_retry
 from cronroute.stores import MemoryStore
 from tests.support import HOURLY, Fleet, noop, report_of, rows_of, sleeper, tick, until, virtual
 
@@ -116,6 +116,29 @@ MESSAGES = [
     "x" * 470 + " postgresql://app:{}@db/shop",
     "first line\nhttps://app:{}@example.com",
 ]
+
+
+@pytest.mark.parametrize("message", MESSAGES, ids=lambda text: text[-40:])
+@virtual
+async def test_a_secret_in_an_error_is_hidden_wherever_the_reason_goes(message, caplog):
+    heard = []
+
+    async def leaks():
+        raise ConnectionError(message.format(SECRET))
+
+    async def reporter(error, ctx):
+        heard.append(error)
+
+    task = Task(leaks, HOURLY, middleware=[with_error_reporting(reporter), with_retry(1)])
+    handler = CronHandler({"a": task}, store=(store := MemoryStore()))
+    with pytest.raises(TickFailed) as failed:
+        await handler(tick())
+    (run,) = await handler.history()
+    shown = [run.reason, str(failed.value.report), *traceback.format_exception(failed.value)]
+    assert SECRET[:5] not in "".join([*shown, caplog.text, *rows_of(store).values()])
+    assert run.reason.startswith(f"ConnectionError: {message.format('')[:4]}")
+    assert run.reason == failed.value.report["a"].reason
+    assert SECRET in str(heard[0])  # a reporter gets the error itself
 
 
 @pytest.mark.parametrize("how", ["cause", "note", "group", "background"])

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from cronroute import CronHandler, Event, Task
+from cronroute import CronHandler, Event, Task, ValidationError
 from cronroute.stores import MemoryStore
 from tests.support import (
     Link,
@@ -15,6 +15,7 @@ from tests.support import (
     noop,
     sleeper,
     statuses,
+    tick,
     until,
     virtual,
 )
@@ -127,3 +128,10 @@ async def test_an_accept_that_is_cancelled_runs_nothing():
     await until(minutes=2)
     assert calls == []
     assert leftovers(link.store) == {}
+
+
+@pytest.mark.parametrize("wrong", [tick(), {"id": 1}])
+@virtual
+async def test_accept_takes_only_an_event(wrong):
+    with pytest.raises(ValidationError, match="Event"):
+        await shop(noop, None).accept(wrong)

@@ -5,7 +5,15 @@ import logging
 
 import pytest
 
-from cronroute import Event, RunIncomplete, Task, with_error_reporting, with_lock, with_timeout
+from cronroute import (
+    Event,
+    LockLost,
+    RunIncomplete,
+    Task,
+    with_error_reporting,
+    with_lock,
+    with_timeout,
+)
 from cronroute.stores import MemoryStore
 from tests.support import (
     HOURLY,
@@ -134,6 +142,20 @@ async def test_a_run_that_a_shutdown_cancels_is_announced_once(sync):
     await until(minutes=15)
     assert len(fleet.news) == 1 or sync  # at least once, if the process dies before its thread
     assert await fleet.past() == [(1, "cancelled")]
+
+
+@virtual
+async def test_a_run_that_loses_its_lease_is_reported_once_as_lock_lost():
+    fleet = Fleet()
+    fleet.add("a", AT_10_01, takes=600)
+    replica = fleet.serve()
+    await until(minutes=2)
+    replica.link.down = True
+    await until(minutes=3)
+    replica.link.down = False
+    await until(minutes=5)
+    assert await fleet.past() == [(1, "lost")]
+    assert [type(error) for _, error, _ in fleet.heard] == [LockLost]
 
 
 @pytest.mark.parametrize("mode", ["serve", "ticks"])

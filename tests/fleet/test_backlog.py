@@ -1,11 +1,12 @@
 """`coalesce=False`: every missed instant within `catch_up` runs, oldest first."""
 
 import asyncio
+from itertools import pairwise
 
 import pytest
 
-from cronroute import CronHandler, Task, ValidationError
-from tests.support import MINUTELY, Fleet, noop, tick, until, virtual
+from cronroute import CronHandler, Task, ValidationError, with_jitter
+from tests.support import MINUTELY, Fleet, leftovers, noop, tick, until, virtual
 
 OK = "succeeded"
 FIVE_MINUTELY = "*/5 * * * *"
@@ -18,6 +19,21 @@ async def after_downtime(minutes, schedule=MINUTELY, *, keep=1000, concurrency=N
     await fleet.replica().send()
     await until(minutes=minutes)
     return fleet
+
+
+@pytest.mark.parametrize("concurrency", [None, 1])
+@pytest.mark.parametrize("replicas", [1, 3])
+@virtual
+async def test_the_live_instant_waits_behind_the_backlog(replicas, concurrency):
+    fleet = await after_downtime(10.5, takes=20, concurrency=concurrency)
+    for _ in range(replicas):
+        fleet.serve()
+    await until(minutes=20.9)
+    assert fleet.ran("a") == list(range(21))
+    assert all(b.began - a.began >= 19.99 for a, b in pairwise(fleet.calls))
+    assert await fleet.past() == [(minute, OK) for minute in range(21)]
+    assert fleet.heard == []
+    assert leftovers(fleet.store) == {}
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
@@ -40,6 +56,16 @@ async def test_what_is_past_catch_up_is_announced_once(mode):
     await until(minutes=64)
     assert fleet.ran("a") == [0, 50, 55, 60]
     assert [(status, count) for _, _, status, count in fleet.news] == [("missed", 9)]
+
+
+@pytest.mark.parametrize("keep", [1, 4])
+@virtual
+async def test_it_runs_up_to_keep_of_them(keep):
+    fleet = await after_downtime(30.5, keep=keep)
+    fleet.serve()
+    await until(minutes=30.9)
+    assert fleet.ran("a") == [0, *range(31 - keep, 31)]
+    assert sum(count for *_, count in fleet.news) == 30 - keep
 
 
 @virtual
@@ -78,6 +104,36 @@ async def test_another_replica_goes_on_with_it(ending, bad):
     await until(minutes=12.5)
     assert fleet.ran("a") == list(range(13))
     assert fleet.news == bad
+
+
+@pytest.mark.parametrize("killed_at", [62, 90, 95, 110])
+@virtual
+async def test_an_instant_that_a_dead_replica_never_started_still_runs(killed_at, monkeypatch):
+    monkeypatch.setattr("random.uniform", lambda low, high: high)
+    fleet = Fleet()
+    fleet.add("a", MINUTELY, coalesce=False, middleware=[with_jitter(55)])
+    first = fleet.serve()
+    await until(seconds=killed_at)
+    await first.kill()
+    fleet.add("a", MINUTELY, coalesce=False)
+    fleet.serve()
+    await until(minutes=4.5)
+    assert fleet.ran("a") == [1, 2, 3, 4]
+    assert fleet.heard == []
+
+
+@virtual
+async def test_a_backlogs_instant_that_a_dead_replica_never_started_still_runs(monkeypatch):
+    fleet = await after_downtime(2.8)
+    monkeypatch.setattr("random.uniform", lambda low, high: high)
+    fleet.add("a", MINUTELY, coalesce=False, middleware=[with_jitter(55)])
+    first = fleet.serve()
+    await asyncio.sleep(5)
+    await first.kill()
+    fleet.add("a", MINUTELY, coalesce=False)
+    fleet.serve()
+    await until(minutes=5.5)
+    assert fleet.ran("a") == [0, 1, 2, 3, 4, 5]
 
 
 @virtual

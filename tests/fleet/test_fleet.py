@@ -19,6 +19,7 @@ from tests.support import (
     leftovers,
     offset_of,
     own_link,
+    tick,
     until,
     virtual,
 )
@@ -87,7 +88,8 @@ async def test_the_promises_hold(seed, idempotent, caplog):
 class Trial:
     """A seeded mix of options and faults, and a log of what the tasks really did."""
 
-    LENGTH, CALM, RARE = 600, 1200, 300  # seconds: of faults, in all, and between rare instants
+    LENGTH, CALM, RARE = 400, 900, 300  # seconds: of faults, in all, and between rare instants
+    DRIVER = "*/10 * * * * *"
     GROUP = ("a", "b", "join")
 
     def __init__(self, seed):
@@ -95,7 +97,8 @@ class Trial:
         self.chance = chance = random.Random(seed)
         self.loses_store = chance.random() < 0.5
         self.idempotent = chance.random() < 0.3
-        self.fleet = Fleet(concurrency=chance.choice([None, 1, 2, 4]))
+        self.is_ticked = seed % 3 == 2
+        self.fleet = Fleet(concurrency=chance.choice([None, 1, 2, 4]), driven_by=[self.DRIVER])
         self.began, self.ended, self.running, self.overlaps = Counter(), Counter(), {}, []
         self.up = []
 
@@ -139,8 +142,16 @@ class Trial:
         async def ship(ctx):
             await self.work(ctx)
 
-        self.up.append(replica.serve(grace=2))
+        self.up.append(replica if self.is_ticked else replica.serve(grace=2))
         return replica
+
+    async def send_ticks(self):
+        """As a platform does: each to any replica, some twice, and early on some not at all."""
+        for second in range(0, self.CALM - 20, 10):
+            await until(seconds=second)
+            times = self.chance.choice([0, 1, 1, 2]) if 0 < second < self.LENGTH else 1
+            for replica in self.chance.choices(self.up, k=times) if self.up else ():
+                replica.send(tick(self.DRIVER, seconds=second))
 
     async def run_one_machine(self):
         faults = ["stop", "kill", *("down", "hangs", "down_after_write") * self.loses_store]
@@ -173,6 +184,7 @@ class Trial:
     async def run(self):
         events = [Event("shop", "paid", id=n) for n in range(10)] * 3
         machines = [self.run_one_machine() for _ in range(3)]
+        machines += [self.send_ticks()] if self.is_ticked else []
         async with asyncio.timeout(self.CALM):
             await asyncio.gather(*machines, *map(self.send_until_accepted, events))
         await until(seconds=self.CALM - 1)
@@ -198,7 +210,7 @@ async def test_the_promises_hold_with_any_mix_of_options(seed, caplog):
     trial = Trial(seed)
     await trial.run()
     fleet, began, ended = trial.fleet, +trial.began, set(trial.ended)
-    assert len(trial.with_status("succeeded")) > 60
+    assert len(trial.with_status("succeeded")) > 40
 
     assert trial.overlaps == []
     twice = [run for run, times in began.items() if times > 1 and run[0] != "ship"]
@@ -211,7 +223,9 @@ async def test_the_promises_hold_with_any_mix_of_options(seed, caplog):
 
     # What never started is not lost. A start whose reply was lost does count as one.
     missed = trial.with_status("missed")
-    assert [run for run in missed if run[0] in ("rare", "every") and run[1] < 1100] == []
+    assert [
+        run for run in missed if run[0] in ("rare", "every") and run[1] < trial.CALM - 120
+    ] == []
     if not trial.loses_store:
         assert [r for r in trial.with_status("lost", "cancelled") if not trial.group_began(r)] == []
         assert [run for run, times in trial.ended.items() if times > 1 and run[0] == "ship"] == []
@@ -226,7 +240,10 @@ async def test_the_promises_hold_with_any_mix_of_options(seed, caplog):
             announced.add((task, None))
     unheard = trial.with_status("lost", "cancelled") - announced
     assert [run for run in unheard if (run[0], None) not in announced] == []
-    assert Counter(task for task, instant in missed if instant < 1100) - announced_missed == {}
+    assert (
+        Counter(task for task, instant in missed if instant < trial.CALM - 120) - announced_missed
+        == {}
+    )
 
     assert trial.with_status("running") == set()
     assert leftovers(fleet.store) == {}

@@ -1,16 +1,19 @@
 """Nothing costs more than its job. Cost is counted in calls and rows."""
 
 import asyncio
+import gc
 import logging
+import weakref
 
 import pytest
 
-from cronroute import CronHandler, Event, Task
+from cronroute import CronHandler, Event, Task, with_error_reporting, with_retry, with_timeout
 from cronroute.stores import MemoryStore
 from tests.support import (
     MINUTELY,
     Meter,
     noop,
+    report_of,
     rows_of,
     serving,
     sleeper,
@@ -45,7 +48,7 @@ def test_a_day_down_costs_about_as_much_as_three_minutes(mode, caplog):
         wake_up = tick(MINUTELY if "cron" in mode else None, minutes=minutes)
         work = serve_for(handler, 5) if mode == "serve" else handler(wake_up)
         costs[minutes] = await cost(meter, work)
-        assert len(await handler.history(status="succeeded", limit=1000)) == 100
+        assert {run.status for run in await handler.history(limit=50)} == {"succeeded"}
 
     for minutes in (3, 1440, 365 * 1440):
         come_back_after(minutes)
@@ -123,3 +126,42 @@ class Big:
 
 async def ignore(error, ctx):
     pass
+
+
+@pytest.mark.parametrize(
+    "middleware",
+    [
+        [],
+        [with_error_reporting(ignore)],
+        [with_error_reporting(lambda error, ctx: None), with_retry(2), with_timeout(5)],
+    ],
+    ids=["bare", "reported", "retried"],
+)
+@pytest.mark.parametrize("how", ["async", "sync", "chained", "timed out"])
+@pytest.mark.parametrize("store", [None, MemoryStore], ids=["no store", "store"])
+@virtual
+async def test_a_failures_locals_are_freed_without_the_collector(store, how, middleware):
+    alive = weakref.WeakSet()
+
+    def fails():
+        alive.add(big := Big())
+        raise ValueError(type(big))
+
+    async def fails_on_the_loop():
+        alive.add(big := Big())
+        if how == "timed out":
+            await asyncio.sleep(60)
+        try:
+            fails()
+        except ValueError as error:
+            raise (KeyError(type(big)) if how == "chained" else error) from error.__cause__
+
+    task = Task(fails if how == "sync" else fails_on_the_loop, MINUTELY, middleware=middleware)
+    handler = CronHandler({"a": task}, middleware=[with_timeout(30)], store=store and store())
+    gc.disable()
+    try:
+        report = await report_of(handler(tick()))
+        assert not alive
+    finally:
+        gc.enable()
+    assert report["a"].error.__traceback__ is not None

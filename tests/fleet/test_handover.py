@@ -362,3 +362,20 @@ async def test_after_a_clean_stop_the_successor_runs_the_next_instant(sync):
     fleet.serve()
     await until(seconds=25)
     assert await fleet.past(unit=1) == [(10, "cancelled"), (20, OK)]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@virtual
+async def test_a_run_that_waits_for_a_key_after_its_jitter_has_not_started(ending, monkeypatch):
+    monkeypatch.setattr("random.uniform", lambda low, high: min(high, 1))
+    fleet = Fleet()
+    fleet.add("a", AT_10_01, middleware=[with_jitter("5m"), with_lock(own_link, key="db")])
+    first = fleet.serve()
+    async with acquire_lock(fleet.store, "db"):
+        await until(minutes=2)
+        second = fleet.serve()
+        await getattr(first, ending)()
+        await until(minutes=4)
+    await until(minutes=5)
+    assert [call.replica for call in fleet.calls] == [second]
+    assert fleet.heard == []

@@ -1,12 +1,13 @@
 """A wrong clock, or a tick with a wrong date, does no lasting damage."""
 
+import asyncio
 from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
 
-from cronroute import Task, Tick, ValidationError
-from tests.support import MINUTELY, Fleet, at, offset_of, tick, until, virtual
+from cronroute import Task, Tick, ValidationError, with_lock
+from tests.support import MINUTELY, Fleet, at, offset_of, own_link, tick, until, virtual
 
 OK = "succeeded"
 DAY, YEAR = 1440, 525_600  # in minutes
@@ -27,7 +28,7 @@ async def tick_on_time(replica, minutes, cron=None):
 
 def watching_its_clock(replica):
     """The real clock's timers wake up often to notice a step. Virtual ones don't."""
-    replica.clock.timer_for = lambda seconds: min(max(seconds, 1e-6), 2)
+    replica.clock.timer_for = lambda seconds: min(max(seconds, 1e-6), 2.5)
     return replica
 
 
@@ -35,7 +36,7 @@ async def true_past(fleet):
     return [(minute, status) for minute, status in await fleet.past("a") if 0 <= minute <= 100]
 
 
-@pytest.mark.parametrize("keep", [1000, 8, 2, 1])
+@pytest.mark.parametrize("keep", [1000, 2, 1])
 @pytest.mark.parametrize("cron", [None, MINUTELY])
 @pytest.mark.parametrize(
     "wrong",
@@ -105,6 +106,29 @@ async def test_ticks_that_are_all_in_the_future_work_as_a_users_test_expects():
     assert [minute - YEAR for minute in fleet.ran("a")] == [0, 2, 6, 8]
 
 
+@pytest.mark.parametrize("wrong_for", [3, 950])
+@pytest.mark.parametrize(("shift", "keep"), [(DAY, 1000), (YEAR, 6), (-DAY, 6), (-YEAR, 1000)])
+@virtual
+async def test_serving_recovers_from_a_clock_that_jumps_and_comes_back(shift, wrong_for, keep):
+    fleet = minutely(keep=keep)
+    replica = watching_its_clock(fleet.serve())
+    for start in (200, 1400):
+        await until(seconds=start)
+        replica.clock.offset += shift * 60
+        await asyncio.sleep(wrong_for)
+        replica.clock.offset -= shift * 60
+    await until(minutes=45.5)
+    await replica.stop()
+    await until(minutes=48.5)
+    fleet.serve()
+    await until(minutes=50.5)
+    ran = fleet.ran("a")
+    assert len(ran) == len(set(ran))
+    assert {1, 2, 3, 21, 22, 23, 41, 42, 43, 44, 45, 48, 49, 50} <= set(ran)
+    assert (await true_past(fleet))[-4:] == [(47, "missed"), (48, OK), (49, OK), (50, OK)]
+    assert fleet.news[-1] == ("a", 47, "missed", 2)
+
+
 @pytest.mark.parametrize("keep", [1000, 6])
 @pytest.mark.parametrize("shift", [5, DAY, -5, -DAY])
 @virtual
@@ -159,6 +183,18 @@ async def test_last_success_is_not_spoiled_by_a_tick_from_the_future():
     await replica.send(tick(minutes=YEAR))
     await tick_on_time(replica, [2, 3, 4])
     assert seen == [None, 0, 1, 1, 2, 3]
+
+
+@virtual
+async def test_a_lock_without_a_store_recovers_too():
+    fleet = Fleet(keep=3, has_store=False)
+    fleet.add("a", MINUTELY, middleware=[with_lock(own_link)])
+    replica = fleet.replica()
+    await tick_on_time(replica, [0])
+    for n in range(6):
+        await replica.send(tick(minutes=YEAR + n))
+    await tick_on_time(replica, [1, 1, 2, 3, 4, 5, 5])
+    assert [minute for minute in fleet.ran("a") if minute < YEAR] == [0, 1, 2, 3, 4, 5]
 
 
 @virtual

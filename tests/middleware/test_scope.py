@@ -83,6 +83,17 @@ async def test_an_async_scope_is_for_async_tasks_only():
 
 
 @virtual
+async def test_a_task_behind_a_plain_wrapper_runs_inside_its_scope():
+    log = []
+
+    async def work():
+        log.append(("work", 0))
+
+    await run_one(lambda: work(), with_scope(partial(noting, log, "a")))
+    assert [step for step, _ in log][-3:] == ["enter a", "work", "exit a"]
+
+
+@virtual
 async def test_a_timeout_unwinds_it():
     log = []
     run = await run_one(sleeper(9), with_timeout(1), with_scope(partial(noting, log, "a")))
