@@ -106,7 +106,7 @@ class Controls(Registry, Generic[Env], ABC):
         store = self._open_store("history()", env)
         query = history.Query(status, source, since, until, before, limit)
         if task is None and schedule_id is None:
-            return await history.history_of_all(store, list(self.tasks), query)
+            return await history.history_of_all(store, self._graph.nodes, query)
         if not isinstance(task, str):
             raise ValidationError(f"history() takes a task's name, not {task!r:.60}.")
         return await history.history_of(store, [rows_of(self._router, task, schedule_id)], query)

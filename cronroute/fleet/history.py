@@ -1,11 +1,12 @@
 """Reads the records of many tasks as one list, newest first."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
+from cronroute.core.node import Node
 from cronroute.core.report import Run, Status
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.fleet.format import (
@@ -27,11 +28,13 @@ from cronroute.fleet.format import (
 from cronroute.fleet.records import MISSED, never_started, run_of, settle
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.arguments import count
+from cronroute.runtime.clock import clock
 from cronroute.stores.protocol import Change, Scan, Store
 
 MOST_TASKS = 1_000_000
 MOST_ROWS = 50_000  # in one call
-MOST_STRANGERS = 100  # past this many, tasks that the reader doesn't have are listed as idle
+FEW_TASKS = 100  # past this many, those that aren't about to run are listed as idle
+SOON = 600
 
 Position = tuple[str, str]
 """A record's name and its task's, escaped. History is in this order."""
@@ -94,19 +97,29 @@ async def history_of(store: Store, tasks: Iterable[TaskRows], query: Query) -> l
     return await reader.read(with_idle_tasks=False)
 
 
-async def history_of_all(store: Store, known: Iterable[str], query: Query) -> list[Run]:
+async def history_of_all(store: Store, nodes: Mapping[str, Node], query: Query) -> list[Run]:
     """The same for every task in the store: those of other replicas and earlier deploys too."""
     view = await Transactions.checked(store)
     (listed,) = await view.scan([whole_folder(ACTIVE_TASKS, MOST_TASKS)])
-    names = set(known)
-    strangers = {unescape(name_in_folder(key)) for key, _ in listed} - names
+    names = {unescape(name_in_folder(key)) for key, _ in listed}
     reader = _Reader(view, query)
-    reader.add(map(TaskRows, names | strangers))
+    reader.add(map(TaskRows, names))
+    if len(nodes) <= FEW_TASKS:  # during a deploy, release 0.1 may run one that is listed as idle
+        reader.add(map(TaskRows, list(nodes)))
     runs = await reader.read(with_idle_tasks=True)
-    if len(strangers) > MOST_STRANGERS:
+    if len(names) > FEW_TASKS and len(idle := _not_due_soon(names, nodes)) > FEW_TASKS:
         with suppress(StoreUnavailable):  # the reader may not be allowed to write
-            await view.run([partial(_listing_as_idle, TaskRows(name)) for name in strangers])
+            await view.run([partial(_listing_as_idle, TaskRows(name)) for name in idle])
     return runs
+
+
+def _not_due_soon(names: set[str], nodes: Mapping[str, Node]) -> list[str]:
+    now = int(clock().time())
+    return [
+        name
+        for name in names
+        if (node := nodes.get(name)) is None or not any(node.instants(now, now + SOON))
+    ]
 
 
 async def latest_of_each(store: Store, tasks: list[TaskRows], limit: int) -> list[list[Run]]:

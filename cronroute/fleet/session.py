@@ -54,6 +54,7 @@ class Session:
         self._heartbeat: Heartbeat | None = None
         self._is_needed = self._is_closed = False
         self._unlisted: list[str] = []
+        self._being_listed = 0
         self._own_rows: list[str] = []  # to delete when it closes
         self._users = 1
         self._users_lock = threading.Lock()
@@ -168,11 +169,12 @@ class Session:
         if self._unlisted:
             self._own_rows.append(key := in_flight_key(self.id, next(_numbers)))
             change.put[key] = write_in_flight(self._unlisted, [])
-        self._is_needed, self._unlisted = False, []
+        self._being_listed = len(self._unlisted)
         return change if change.put else None
 
     def after_write(self) -> None:
         self.is_open = True
+        del self._unlisted[: self._being_listed]
 
     def _after_batch(self, batch: Batch) -> None:
         steps = self._batches.pop(batch)

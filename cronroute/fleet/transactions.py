@@ -8,7 +8,8 @@ after a lost reply: every step must recognise its own earlier write.
 import asyncio
 import math
 import random
-from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, Protocol, TypeVar
 
@@ -16,6 +17,7 @@ from cronroute.errors import CronrouteError, StoreTooNew, StoreUnavailable
 from cronroute.fleet.format import FORMAT, FORMAT_KEY
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import explain
+from cronroute.runtime.tasks import cancel_and_wait
 from cronroute.stores.protocol import CALL_LIMIT, Change, Scan, Store
 
 T = TypeVar("T")
@@ -24,6 +26,7 @@ Steps = Generator[list[str] | Scan, Any, T]
 Step = Callable[[Change], Steps[Any]]
 
 MOST_STEPS = 1000  # in one call, so that a huge tick neither blocks the store nor times out
+SMALL_CHUNK = 250
 RETRY_PAUSES = (0.02, 0.2, 0.5)
 
 
@@ -55,6 +58,7 @@ class Transactions:
     def __init__(self, store: Store, riders: Iterable[Rider] = ()) -> None:
         self.store = store
         self._riders = riders
+        self._writing = asyncio.Lock()
         self._has_format = False
         self._lacks_format = False
 
@@ -67,8 +71,25 @@ class Transactions:
 
     async def run(self, steps: Sequence[Step]) -> None:
         """Commit every step, or raise StoreUnavailable with any number of them committed."""
-        for first in range(0, len(steps), MOST_STEPS):
-            await self._commit(steps[first : first + MOST_STEPS])
+        if len(steps) <= 2 * SMALL_CHUNK or not self.store.any_loop:
+            await self._commit_chunks(_chunks(steps, MOST_STEPS))
+            return
+        # Two at a time, so that one chunk is worked out while the store is busy with another.
+        chunks = _chunks(steps, min(MOST_STEPS, max(SMALL_CHUNK, len(steps) // 8)))
+        lanes = [asyncio.create_task(self._commit_chunks(chunks)) for _ in range(2)]
+        try:
+            await asyncio.wait(lanes, return_when=asyncio.FIRST_EXCEPTION)
+            deque(chunks, 0)  # after a failure, start no more
+            await asyncio.wait(lanes)
+        finally:
+            await cancel_and_wait(lanes)
+        for error in [lane.exception() for lane in lanes]:
+            if error:
+                raise error
+
+    async def _commit_chunks(self, chunks: Iterator[Sequence[Step]]) -> None:
+        for chunk in chunks:
+            await self._commit(chunk)
 
     async def result_of(self, step: Callable[[Change], Steps[T]]) -> T:
         """Commit one step, and give what it returned the last time that it ran."""
@@ -118,7 +139,10 @@ class Transactions:
                 sent.append(change)
             else:
                 held_over.append(step)
-        made = await self._write(sent) if sent else []
+        made: list[bool] = []
+        if sent:
+            async with self._writing:  # a session must be open before any claim names it
+                made = await self._write(sent)
         refused = [step for step, was_made in zip(sent_steps, made, strict=True) if not was_made]
         return refused + held_over, bool(refused)
 
@@ -175,6 +199,10 @@ class Transactions:
         for rider in riding:
             rider.after_write()
         return made[len(first) :]
+
+
+def _chunks(steps: Sequence[Step], size: int) -> Iterator[Sequence[Step]]:
+    return (steps[first : first + size] for first in range(0, len(steps), size))
 
 
 def putting(rows: dict[str, str | None], ttl: float | None = None) -> Step:

@@ -307,3 +307,32 @@ async def test_a_repeat_that_is_overtaken_leaves_the_old_record():
     await replica()(tick(MINUTELY, minutes=1))
     assert (await repeat)["b"].reason == "a later instant has started"
     assert await past(replica(), "b") == [(0, "cancelled"), (1, "succeeded")]
+
+
+@pytest.mark.parametrize("nth", range(6))
+@pytest.mark.parametrize("lands", [True, False])
+@virtual
+async def test_in_a_large_tick_no_claim_lands_before_its_session_or_unlisted(nth, lands):
+    class Watchful(Link):
+        writes = 0
+
+        async def write(self, changes):
+            self.writes += 1
+            if self.writes == nth + 1 and not lands:
+                raise ConnectionError
+            self.replies_to_lose = self.writes == nth + 1
+            try:
+                return await super().write(changes)
+            finally:
+                rows = self.store._rows
+                listed = "".join(row for key, row in rows.items() if key.startswith("in-flight/"))
+                for key, row in rows.items():
+                    if row.startswith("running") and (
+                        key not in listed or f"session:{row.split()[1]}/alive" not in rows
+                    ):
+                        orphans.append(key)
+
+    orphans = []
+    handler = CronHandler({f"t{n}": Task(noop, HOURLY) for n in range(760)}, store=Watchful())
+    assert set(statuses(await handler(tick(HOURLY))).values()) == {"succeeded"}
+    assert orphans == []
