@@ -216,6 +216,13 @@ def test_stacked_decorators_seed_each_part_with_the_name():
     assert stacked(*parts).tasks["a"].schedule == parse_cron(parts, seed="a", timezone="UTC")
 
 
+def test_stacked_decorators_share_a_zone_that_one_of_them_gives():
+    for zones in ([{"timezone": BERLIN}, {}], [{}, {"timezone": BERLIN}]):
+        handler = CronHandler()
+        handler.task("0 9 * * *", **zones[0])(handler.task("0 17 * * *", **zones[1])(noop))
+        assert str(handler.tasks["noop"].schedule) == "CRON_TZ=Europe/Berlin 0 9 * * *; 0 17 * * *"
+
+
 @virtual
 async def test_a_one_off_runs_once_and_a_past_one_never():
     fleet = Fleet()

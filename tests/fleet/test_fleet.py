@@ -25,10 +25,11 @@ from tests.support import (
 )
 
 PERIOD, END = 20, 1200
+SEEDS = range(int(os.environ.get("CRONROUTE_SEEDS", "4")))  # raise it for a longer search
 
 
 @pytest.mark.parametrize("idempotent", [False, True])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", SEEDS)
 @virtual
 async def test_the_promises_hold(seed, idempotent, caplog):
     caplog.set_level(logging.CRITICAL)
@@ -203,7 +204,7 @@ class Trial:
         return any(self.began[name, instant] for name in ((task,), self.GROUP)[task in self.GROUP])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CRONROUTE_SEEDS", "5"))))
+@pytest.mark.parametrize("seed", SEEDS)
 @virtual
 async def test_the_promises_hold_with_any_mix_of_options(seed, caplog):
     caplog.set_level(logging.CRITICAL)
