@@ -37,7 +37,7 @@ class Graph:
         self._middleware = middleware
         self._shared_stack = Stack(middleware, ())
         self._zone = zone
-        self._is_limited = is_limited
+        self.is_limited = is_limited
         self._check_timing = check_timing
         self._names: dict[object, dict[str, None]] = {}  # by function
         self._duplicates: set[str] = set()
@@ -140,7 +140,7 @@ class Graph:
 
     def _new_node(self, name: str, task: Task, follows: bool) -> Node:
         stack = Stack(self._middleware, task.middleware) if task.middleware else self._shared_stack
-        return Node(name, task, stack, self._zone, follows, self._is_limited)
+        return Node(name, task, stack, self._zone, follows, self.is_limited)
 
     def _insert(self, node: Node) -> None:
         name, task = node.name, node.task

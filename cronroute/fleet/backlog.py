@@ -10,6 +10,7 @@ from cronroute.core.node import Node
 from cronroute.core.plan import Group, groups_of
 from cronroute.core.report import Report, Status
 from cronroute.core.router import Router
+from cronroute.errors import LockLost, StoreUnavailable
 from cronroute.fleet.decision import INTERRUPTED
 from cronroute.fleet.declarations import declared
 from cronroute.fleet.format import NEVER, Tally, instant_name, name_in_folder, read_head, read_state
@@ -32,25 +33,28 @@ class _Look(NamedTuple):
 class Backlog:
     """One task's missed instants up to `until`, which a survey has recorded."""
 
-    def __init__(self, store: Store, router: Router, node: Node, until: int) -> None:
+    def __init__(self, router: Router, node: Node, until: int) -> None:
         self.reports: list[Report] = []
         self.has_waited = False
+        self.error: StoreUnavailable | None = None
         self.left_over: Tally | None = None
         """Once it is worked off: the instants that can't run."""
-        self._store = store
         self._router = router
         self._node = node
         self._until = until
         self._tried: set[int] = set()
 
     async def work_off(
-        self, run: Callable[[int, list[Group]], Awaitable[Report]], is_stopping: Callable[[], bool]
+        self,
+        store: Store,
+        run: Callable[[int, list[Group]], Awaitable[Report]],
+        is_stopping: Callable[[], bool],
     ) -> None:
         waited, cursor = 0.0, NEVER  # time spent running doesn't age the rest, but waiting does
         while not is_stopping():
             now = self._until + waited
             first = max(cursor, math.ceil(now - self._node.catch_up))
-            look = await Transactions(self._store).result_of(partial(self._looking, first))
+            look = await Transactions(store).result_of(partial(self._looking, first))
             if look.oldest is None and not look.must_wait:
                 if cursor == NEVER:
                     self.left_over = look.tally
@@ -60,6 +64,11 @@ class Backlog:
             self.has_waited = True
             if look.oldest is not None:
                 report = await run(look.oldest, self._groups_at(look.oldest, now))
+                for each in report.values():
+                    if isinstance(each.error, StoreUnavailable | LockLost) and not each.attempts:
+                        raise StoreUnavailable(
+                            str(each.error)
+                        )  # it is handed back, and still first
                 if report:
                     self.reports.append(report)
                 if report or not report.deferred:

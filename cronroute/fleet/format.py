@@ -6,7 +6,7 @@ No other module takes a stored value apart, or puts one together.
 from __future__ import annotations
 
 import json
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -113,6 +113,11 @@ def read_entry_key(key: str) -> tuple[int, str]:
     return int(at), unescape(id)
 
 
+# Many schedules have the same text.
+_read_schedule = lru_cache(1024)(unescape)
+_write_schedule = lru_cache(1024)(partial(quote, safe="*/,:="))
+
+
 class Definition(NamedTuple):
     """A stored schedule, as it was put."""
 
@@ -123,10 +128,10 @@ class Definition(NamedTuple):
     @classmethod
     def read(cls, row: str) -> Definition:
         since, schedule, payload = row.split(" ", 2)
-        return cls(unescape(schedule), int(since), payload)
+        return cls(_read_schedule(schedule), int(since), payload)
 
     def __str__(self) -> str:
-        return f"{self.since} {quote(self.schedule, safe='*/,:=')} {self.payload_json}"
+        return f"{self.since} {_write_schedule(self.schedule)} {self.payload_json}"
 
 
 class TaskRows:

@@ -208,6 +208,7 @@ class InstantClaim(GroupClaim):
         leases: list[str | None],
     ) -> Steps[None]:
         request, session = self.request, self.session
+        is_any_paused = False
         for claim, progress, lease in zip(claims, self._progress, leases, strict=False):
             record, rows = records.get(claim.key), claim.rows
             claim.is_won = claim.may_own = True
@@ -220,14 +221,17 @@ class InstantClaim(GroupClaim):
             if record is None or previous_owner or not session.is_open:
                 session.hold(claim.key)
             if progress.pause:
-                claim.outcome = paused(progress.pause)
+                claim.outcome, is_any_paused = paused(progress.pause), True
             elif self._is_repeat and progress.claimed > request.occurrence.at:
                 claim.outcome = OVERTAKEN
             else:
                 claim.starts = claim in starting
                 # A task that waits for a place holds its lease, so its later instants don't queue.
+                # A backlog's doesn't: a live instant could hold that place, and wait for the lease.
                 is_first = not claim.job.after and not claim.node.stack.start_delay
-                if claim.needs_own_lease and is_first:
+                if claim.needs_own_lease and (
+                    claim.starts or (is_first and claim.label == rows.escaped)
+                ):
                     inherit_from = previous_owner if record and record.queued else ""
                     if not (
                         yield from claim.take(change, rows.name, rows.lease, lease, inherit_from)
@@ -241,6 +245,11 @@ class InstantClaim(GroupClaim):
             if self._is_repeat and not rows.schedule:
                 change.put[rows.recheck] = None
         writer = request.writer
+        if is_any_paused and all(
+            p.pause for c, p in zip(claims, self._progress, strict=True) if not c.job.after
+        ):
+            self._record_as_paused(change, claims)
+            return
         for claim in claims:
             if claim.starts:
                 change.put[claim.key] = writer.started(session.id, request.clock.time())
@@ -249,6 +258,17 @@ class InstantClaim(GroupClaim):
             else:
                 waits_for = FOR_DELAY if self._is_repeat else self._waits_for
                 change.put[claim.key] = writer.queued(session.id, waits_for)
+
+    def _record_as_paused(self, change: Change, claims: list[Claim]) -> None:
+        """None of it will run. With its final records written now, no crash can make it missed."""
+        for claim in claims:
+            if claim.outcome is None:
+                reason = f"its dependency {claim.job.after[0]!r} was skipped"
+                claim.outcome = Outcome(Status.SKIPPED, reason, elsewhere=True)
+            claim.is_won = False
+            change.put[claim.key] = self.request.writer.ended(
+                Status.SKIPPED, self.session.id, None, claim.outcome.reason, ""
+            )
 
     def _refuse(
         self, change: Change, claims: list[Claim], records: dict[str, Record]
@@ -391,6 +411,8 @@ class InstantClaim(GroupClaim):
             and (self.is_handed_back or run.status is Status.SKIPPED)
         ):
             change.put[claim.key] = str(claim.earlier)
+        elif self.is_handed_back and record.startswith(Status.SKIPPED):
+            return
         elif self.is_handed_back:
             hand_back(change, claim.key, claim.rows, rows[0])
         else:

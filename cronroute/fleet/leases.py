@@ -54,9 +54,8 @@ class Holder:
         `inherit_from` is a session whose unstarted run this one is taking over, lease and all.
         """
         token, owner, label = read_lease(row)
-        is_mine = is_inherited = False
-        if label == self.label:
-            is_mine, is_inherited = self.session.owns(owner), owner == inherit_from
+        is_mine = label == self.label and self.session.owns(owner)
+        is_inherited = bool(owner) and owner == inherit_from
         if owner and not is_mine and not is_inherited and (yield [session_key(owner)])[0]:
             self.leases[key], self.rival = None, label
             if self.waits_for_replay:

@@ -105,7 +105,8 @@ class RerunClaim(GroupClaim):
         claim.may_own, claim.last_success = True, progress.last_success
         self.session.hold(claim.key)
         change.put[claim.key] = request.writer.claimed(self.session.id)
-        if claim.needs_own_lease and not claim.job.after:
+        # Not before it has a place: a live instant could hold that, and wait for this lease.
+        if claim.needs_own_lease and request.can_start_now(claim.job):
             yield from claim.take(change, rows.name, rows.lease, lease)
 
         # Until it ends, the instant stands as lost: that is the truth if this process dies.

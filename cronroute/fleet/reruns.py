@@ -105,6 +105,9 @@ class Reruns:
         report = await self._run(occurrence, groups, ledger)
         if refusals and isinstance(refusals[0], LockHeld | StoreUnavailable):
             raise refusals[0]
+        run = report.get(self._node.name)
+        if run and run.status is Status.SKIPPED and isinstance(run.error, LockHeld):
+            raise run.error  # a live instant got in while it waited for a place
         return report
 
     def _kept_results(
@@ -187,10 +190,6 @@ class Reruns:
     async def _when_free(self, instant: int) -> Report:
         while True:
             try:
-                report = await self._run_again(instant, "backfill")
-                run = report.get(self._node.name)
-                if not (run and run.status is Status.SKIPPED and isinstance(run.error, LockHeld)):
-                    return report
-            except LockHeld:
-                pass  # a live instant goes first
-            await asyncio.sleep(BUSY_POLL)
+                return await self._run_again(instant, "backfill")
+            except LockHeld:  # a live instant goes first
+                await asyncio.sleep(BUSY_POLL)

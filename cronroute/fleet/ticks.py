@@ -255,15 +255,14 @@ class Replica:
         ledger: Ledger | None = replace(self.ledger, is_late=True) if is_late else self.ledger
         backlogs: list[Backlog] = []
         if len(groups) == 1 and not is_late and self.ledger.store is not None:
-            try:
-                for job in groups[0]:
-                    if not (job.node.coalesce or job.node.follows):
-                        backlogs.append(await self._run_backlog(tick, env, job.node, instant - 1))
-            except StoreUnavailable as error:  # it mustn't overtake a backlog that it can't see
-                ledger = None
-                for name in _names(groups):
-                    occurrence.settled[name] = Outcome.failure(error)
-                    self.catch_up.mark_for_recheck(name)
+            for job in groups[0]:
+                if not (job.node.coalesce or job.node.follows):
+                    backlogs.append(await self._run_backlog(tick, env, job.node, instant - 1))
+        if error := next((backlog.error for backlog in backlogs if backlog.error), None):
+            ledger = None  # it mustn't overtake a backlog that is cut short
+            for name in _names(groups):
+                occurrence.settled[name] = Outcome.failure(error)
+                self.catch_up.mark_for_recheck(name)
         reports = [report for backlog in backlogs for report in backlog.reports]
         if ledger and any(backlog.has_waited for backlog in backlogs):
             ledger = replace(ledger, detail=BEHIND_BACKLOG)
@@ -273,22 +272,22 @@ class Replica:
         return merge_reports([*reports, report]) if reports else report
 
     async def _catch_up_in_order(self, tick: Tick, env: Any, node: Node, now: int) -> Report:
-        try:
-            return merge_reports((await self._run_backlog(tick, env, node, now)).reports)
-        except StoreUnavailable:
-            self.catch_up.mark_for_recheck(node.name)
-            return Report()
+        return merge_reports((await self._run_backlog(tick, env, node, now)).reports)
 
     async def _run_backlog(self, tick: Tick, env: Any, node: Node, until: int) -> Backlog:
         assert self.ledger.store is not None
-        store, ledger = resolve_store(self.ledger.store, env), replace(self.ledger, is_late=True)
+        backlog, ledger = Backlog(self.router, node, until), replace(self.ledger, is_late=True)
 
         def run(instant: int, groups: list[Group]) -> Awaitable[Report]:
             return self._run(Occurrence.of_instant(tick, instant, env), groups, ledger)
 
-        await self.catch_up.survey(store, [node], until)
-        backlog = Backlog(store, self.router, node, until)
-        await backlog.work_off(run, lambda: self.is_stopping)
+        try:
+            store = resolve_store(self.ledger.store, env)
+            await self.catch_up.survey(store, [node], until)
+            await backlog.work_off(store, run, lambda: self.is_stopping)
+        except StoreUnavailable as error:
+            backlog.error = error
+            self.catch_up.mark_for_recheck(node.name)
         if backlog.left_over:
             followers = [each for each in self.router.graph.downstream(node) if each.follows]
             tallies = {node: backlog.left_over, **dict.fromkeys(followers)}

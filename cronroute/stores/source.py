@@ -31,9 +31,10 @@ def check_source(source: StoreSource) -> StoreSource:
 def resolve_store(source: StoreSource, env: Any) -> Store:
     """The store itself. Raises StoreUnavailable if the function that should give it doesn't."""
     store: Any = clock().stand_in
+    if store is not None or _is_store(source):
+        return source if store is None else store  # type: ignore[return-value]
     try:
-        if store is None:
-            store = source if _is_store(source) else source(env)  # type: ignore[operator]
+        store = source(env)  # type: ignore[operator]
     except Exception as error:
         raise StoreUnavailable(
             f"The function that gives the store raised {explain(error)}"

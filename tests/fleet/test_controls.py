@@ -13,6 +13,7 @@ from cronroute import (
     TickFailed,
     ValidationError,
     with_error_reporting,
+    with_jitter,
     with_lock,
 )
 from cronroute.runtime.clock import clock
@@ -367,3 +368,25 @@ async def test_a_stored_schedules_follower_is_known_before_any_live_run():
     await asyncio.sleep(8 * 86400)
     await store.write([])
     assert sorted(store._rows) == ["format/version", "scheduled-tasks/first"]
+
+
+@virtual
+async def test_a_crash_just_after_a_paused_claim_makes_nothing_missed():
+    link, heard = Link(), []
+    await chain(link.store, []).pause("a")
+    link.down_after_write = True
+    await report_of(chain(link, [])(tick(MINUTELY)))
+    async with serving(survivor := chain(link.store, [], heard=heard)):
+        await asyncio.sleep(50)
+    assert (await past(survivor), heard) == ([(0, "skipped")] * 2, [])
+
+
+@virtual
+async def test_a_rerun_and_a_live_instant_never_wait_for_each_others_place_and_lease():
+    task = Task(sleeper(5), HOURLY, middleware=[with_jitter(10)])
+    handler = CronHandler({"a": task}, store=MemoryStore(), concurrency=1)
+    live = asyncio.create_task(handler(tick()))
+    await asyncio.sleep(0.001)
+    async with asyncio.timeout(60):
+        reports = await handler.rerun("a", at(hours=-1)), await live
+    assert [statuses(report) for report in reports] == [{"a": OK}] * 2

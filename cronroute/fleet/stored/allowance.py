@@ -51,7 +51,7 @@ class Allowance:
         queries = 0
         for job in self._router.groups_from(task)[0]:
             node = job.node
-            waits = bool(job.after or node.stack.start_delay or self._router.graph._is_limited)
+            waits = bool(job.after or node.stack.start_delay or self._router.graph.is_limited)
             queries += 1 + QUERIES_FOR_A_LATE_START * waits
             queries += QUERIES_FOR_A_LOCK * len(node.stack.locks)
         return queries
