@@ -135,7 +135,7 @@ handler.task(NIGHTLY, name="invoices")(note_run)
     sh.wait_for_file("stuck")
     backfill.terminate()
     assert backfill.wait() == 143
-    assert "[3/7]" in backfill.text()
+    assert "[3/7]" in backfill.text() and "was interrupted" in backfill.text()
     assert ran() == whole_graph(*week[:3])
     replicas.ask("backfill", span)
     assert replicas.ask("backfill", f"{span} --dry-run") == []

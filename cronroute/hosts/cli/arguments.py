@@ -53,6 +53,8 @@ def read_arguments(argv: list[str] | None) -> Namespace:
         args.parser.error('the shell split the expression: quote it, as in --cron "0 * * * *"')
     if len(extra) == 1 and getattr(args, "task", "") is None and not extra[0].startswith("-"):
         args.task = extra.pop()  # argparse loses an optional word that follows an option
+    if extra and "end" in args and extra[0][:1].isdigit():
+        args.parser.error('quote a time that has a space in it, as in "2027-01-31 09:00"')
     if extra:
         # Show only the first, and without its value: the rest may be a secret.
         getattr(args, "parser", parser).error(f"unknown argument {extra[0].partition('=')[0]!r}")

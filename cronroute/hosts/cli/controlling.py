@@ -2,10 +2,16 @@
 
 import asyncio
 from argparse import Namespace
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
 
+from cronroute.handler import CronHandler
 from cronroute.hosts.cli import output
 from cronroute.hosts.cli.loading import App, load_app
-from cronroute.hosts.cli.storage import load_env_and_store, store_name
+from cronroute.hosts.cli.storage import load_env_and_store, store_exists, store_name
+
+Paused = tuple[datetime, str | None]  # since when, and why
 
 
 def pause_command(args: Namespace) -> int:
@@ -24,12 +30,22 @@ def resume_command(args: Namespace) -> int:
     """Let a paused task run again, from its next scheduled time."""
     app = load_app_with_task(args)
 
-    async def resume() -> str:
-        env = await load_env_and_store(app, args, create=False, needed_for="pauses")
-        await app.handler.resume(args.task, schedule_id=args.schedule_id, env=env)
-        return store_name(app.handler, env)
+    async def is_paused(env: Any) -> bool:
+        if args.schedule_id is not None:
+            stored = await app.handler.schedules.get(args.task, args.schedule_id, env=env)
+            return bool(stored and stored.paused)
+        return args.task in await paused_tasks(app.handler, env, [args.task])
 
-    return _confirm(args, "Resumed", asyncio.run(resume()), paused=False)
+    async def resume() -> int:
+        env = await load_env_and_store(app, args, create=False, needed_for="pauses")
+        was_paused = await is_paused(env)
+        await app.handler.resume(args.task, schedule_id=args.schedule_id, env=env)
+        if still_paused := await is_paused(env):
+            output.note(f"The whole of {args.task!r} is paused too, so it won't run yet.")
+        verb = "Resumed" if was_paused else "Found no pause on"
+        return _confirm(args, verb, store_name(app.handler, env), paused=still_paused)
+
+    return asyncio.run(resume())
 
 
 def forget_command(args: Namespace) -> int:
@@ -43,6 +59,15 @@ def forget_command(args: Namespace) -> int:
         return store_name(app.handler, env)
 
     return _confirm(args, "Forgot", asyncio.run(forget()), forgotten=True)
+
+
+async def paused_tasks(
+    handler: CronHandler[Any], env: Any, names: list[str] | None = None
+) -> Mapping[str, Paused]:
+    """Those of the named tasks, or of all, that are paused. It creates no store."""
+    if not store_exists(handler, env):
+        return {}
+    return (await handler.health(tasks=names, env=env)).paused
 
 
 def load_app_with_task(args: Namespace) -> App:

@@ -72,7 +72,10 @@ def backfill_command(args: Namespace) -> int:
             output.show(f"{summary}, {span}.")
         return output.FAILED if failed else output.OK
 
-    return run_until_signal(backfill(), f"{CANCELLING}; the same command continues later", None)
+    code = run_until_signal(backfill(), CANCELLING, None)
+    if code not in (output.OK, output.FAILED):
+        output.note("The backfill was interrupted. The same command does what is left.")
+    return code
 
 
 def _show_plan(times: list[datetime], span: str, args: Namespace) -> None:

@@ -27,6 +27,9 @@ async def show_report(
             show_runs(runs, zone)
         else:
             output.show(str(report))
+    lacks_result = any("upstream=True" in (run.reason or "") for run in report.failures)
+    if lacks_result and not getattr(args, "upstream", True):
+        output.note("To run its dependencies first, add --upstream.")
     return report
 
 

@@ -10,6 +10,7 @@ from cronroute.errors import ValidationError
 from cronroute.schedule import Schedule, needs_seed, parse_cron
 from cronroute.schedule.text import quote
 
+_WEEKDAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
 _COMMAND_TERMS = {
     r"dialect='(\w+)'": r"--dialect \1",
     r"\btimezone=": "--timezone",
@@ -73,7 +74,8 @@ def read_time_as_typed(text: str, option: str, *zones: tzinfo) -> datetime:
     typed = " ".join(text.upper().split())
     if re.fullmatch(r"@?\d{9,10}(\.\d+)?", typed):
         return datetime.fromtimestamp(float(typed.lstrip("@")), UTC)
-    typed = re.sub(r"^(MON|TUE|WED|THU|FRI|SAT|SUN),? ", "", typed)
+    weekday = typed[:3] if re.match(rf"({'|'.join(_WEEKDAYS)}),? ", typed) else None
+    typed = typed.partition(" ")[2] if weekday else typed
     typed = re.sub(r"(?<=[-T ])(\d)(?=[-T :]|$)", r"0\1", typed)  # 2027-1-5 9:00
     typed = re.sub(r" ?UTC(?=[+-])", "", typed)
     abbreviation = re.search(r" ?([A-Z]{3,5})$", typed)
@@ -82,6 +84,8 @@ def read_time_as_typed(text: str, option: str, *zones: tzinfo) -> datetime:
     except ValueError:
         moment = datetime.min
     if 1970 <= moment.year <= 2199:
+        if weekday not in (None, _WEEKDAYS[moment.weekday()]):
+            raise ValidationError(f"{option} {quote(text)}: that date is a {moment:%A}.")
         if not abbreviation:
             return moment
         for zone in () if moment.tzinfo else (UTC, *zones):

@@ -9,15 +9,14 @@ from typing import Any
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.handler import CronHandler
 from cronroute.hosts.cli import output
+from cronroute.hosts.cli.controlling import Paused, paused_tasks
 from cronroute.hosts.cli.loading import App, load_app
 from cronroute.hosts.cli.runs import run_data, show_runs
 from cronroute.hosts.cli.schedules import find_schedule
-from cronroute.hosts.cli.storage import load_env_and_store, store_exists, store_name
+from cronroute.hosts.cli.storage import load_env_and_store, store_name
 from cronroute.hosts.cli.values import in_command_terms, read_time
 from cronroute.hosts.overview import TaskView, overview
 from cronroute.runtime.arguments import seconds
-
-Paused = tuple[datetime, str | None]  # since when, and why
 
 
 def list_command(args: Namespace) -> int:
@@ -29,7 +28,7 @@ def list_command(args: Namespace) -> int:
 async def _list(app: App, args: Namespace) -> int:
     handler, env = app.handler, await load_env_and_store(app, args, create=False)
     views = await overview(handler, env)
-    paused = (await handler.health(env=env)).paused if store_exists(handler, env) else {}
+    paused = await paused_tasks(handler, env)
     if args.json:
         output.show_json([_task_data(view, paused.get(view.name), handler) for view in views])
     elif views:

@@ -26,6 +26,7 @@ def test_pause_and_resume(sh):
     assert (fetch["paused"]["reason"], publish["paused"]) == ("the API is down", None)
     assert "'fetch' is paused, since" in sh("cronroute health jobs").stdout
     assert sh.json("cronroute resume jobs fetch")["paused"] is False
+    assert sh("cronroute resume jobs fetch").stdout.startswith("Found no pause on 'fetch' in")
     assert "PAUSED" not in sh("cronroute list jobs").stdout
 
 
@@ -83,7 +84,10 @@ def test_stored_schedules(sh):
     ]
     assert "--after 'ann'" in sh("cronroute schedules list jobs remind -n 1").stderr
     assert sh.json("cronroute schedules list jobs remind --after ann") == [once]
-    sh("cronroute resume jobs remind --schedule-id ann")
+    sh("cronroute pause jobs remind")
+    assert "is paused too" in sh("cronroute resume jobs remind --schedule-id ann").stderr
+    sh("cronroute resume jobs remind")
+    assert not sh.json("cronroute schedules list jobs remind")[0]["paused"]
     done = sh("cronroute rerun jobs remind 2026-06-01 --schedule-id ann")
     assert "reminding ann {'to': 7}\n" in done.stdout and "09:00 CEST" in done.stdout
     (run,) = sh.json("cronroute history jobs remind --schedule-id ann")

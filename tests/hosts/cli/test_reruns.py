@@ -38,6 +38,8 @@ def timetable(schedule):
         ("30 2 * * *", "2026-06-01t00:30z", "2026-06-01T02:30:00+02:00"),
         ("30 2 * * *", "Mon 2026-06-01 00:30 UTC", "2026-06-01T02:30:00+02:00"),
         ("30 2 * * *", "Mon 2026-06-01 09:30 JST", "2026-06-01T02:30:00+02:00"),
+        ("30 2 * * *", "Sun 2026-05-31 21:30 -03", "2026-06-01T02:30:00+02:00"),
+        ("30 2 * * *", "Mon 2026-06-01 06:00 UTC+05:30", "2026-06-01T02:30:00+02:00"),
         ("30 2 * * *", "1780273800", "2026-06-01T02:30:00+02:00"),
         ("30 2 * * *", "Yesterday", "2026-12-01T02:30:00+01:00"),
         ("0 * * * *", "yesterday 00:00", "2026-12-01T00:00:00+01:00"),
@@ -59,6 +61,7 @@ def test_a_time_is_read_in_the_zone_of_the_task(schedule, typed, meant):
         ("0 8,17 * * *", "2026-06-01", '08:00 CEST" or "Mon 2026-06-01 17:00 CEST"'),
         ("0 8 * * SUN", "2026-06-01", "isn't due on Mon 2026-06-01"),
         ("0 8 * * *", "2026-06-01 08:00 PST", "not a time"),
+        ("0 8 * * *", "Tue 2026-06-01 08:00", "is a Monday"),
         ("0 8 * * *", "01/06/2026", "not a time"),
         ("0 8 * * *", "2026-02-30", "not a time"),
     ],
@@ -74,7 +77,7 @@ def test_rerun(sh):
     sh("cronroute rerun jobs extract 2026-06-01", 1, BAD_DAY="2026-06-01")
     table = sh("cronroute rerun jobs extract 2026-06-01 02:30").stdout
     assert "Mon 2026-06-01 02:30 CEST  load     rerun  succeeded in" in table
-    assert sh.outcomes("cronroute rerun jobs load 2026-06-01", 1) == {"load": "failed"}
+    assert "add --upstream" in sh("cronroute rerun jobs load 2026-06-01", 1).stderr
     runs = sh.json("cronroute rerun jobs load 2026-06-01 --upstream")
     assert [(run["task"], run["scheduled_at"], run["source"]) for run in runs] == [
         ("extract", "2026-06-01T00:30:00+00:00", "rerun"),
@@ -125,6 +128,7 @@ def test_backfill_fails_if_a_dependent_does(sh):
         ("rerun jobs extract 2099-06-01", "in the future"),
         ("rerun jobs by_hand 2026-06-01", "has no schedule"),
         ("backfill jobs extract 2026-06-01 2026-06-01", "END is left out"),
+        ("backfill jobs extract 2026-06-01 2:00 2026-06-03 2:00", "quote a time"),
         ("backfill jobs extract today 2099-01-01", "in the future"),
         ("backfill jobs extract 2001-01-01 now", "over 1,000"),
         ("backfill jobs extract 2026-06-01 soon", "END 'soon' is not a time"),

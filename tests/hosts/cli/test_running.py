@@ -2,6 +2,7 @@ import json
 import signal
 import time
 from datetime import UTC, datetime
+from itertools import takewhile
 
 import pytest
 
@@ -260,15 +261,18 @@ def test_a_signal_cancels_and_records_a_tick_or_a_fire(sh, app, line):
 
 
 @pytest.mark.parametrize(
-    ("line", "signals"),
+    ("app", "line", "signals", "status"),
     [
-        ("run jobs --grace 0", 1),
-        ("run jobs --grace 1h", 2),
-        ("tick jobs --cron '* * * * * *'", 1),
+        (THREAD, "run jobs --grace 0", 1, "cancelled"),
+        (THREAD, "run jobs --grace 1h", 2, "cancelled"),
+        (THREAD, "tick jobs --cron '* * * * * *'", 1, "cancelled"),
+        (BLOCKING, "run jobs", 2, "lost"),
+        (BLOCKING, "tick jobs --cron '* * * * * *'", 2, "lost"),
     ],
+    ids=["run", "forced run", "tick", "forced blocked run", "forced blocked tick"],
 )
-def test_a_sync_task_that_was_cut_short_does_not_hold_up_its_successor(sh, line, signals):
-    sh.app(THREAD)
+def test_a_task_that_was_cut_short_does_not_hold_up_its_successor(sh, app, line, signals, status):
+    sh.app(app)
     process = sh.start(f"cronroute {line}")
     sh.wait_for_file("began")
     process.terminate()
@@ -281,8 +285,9 @@ def test_a_sync_task_that_was_cut_short_does_not_hold_up_its_successor(sh, line,
     successor = sh.start("cronroute run jobs")
     successor.wait_for(") succeeded in")
     *later, cut_short = sh.json("cronroute history jobs -n 1000")
-    assert cut_short["status"] == "cancelled"
-    skipped = [run["scheduled_at"] for run in later if run["status"] == "skipped"]
+    assert cut_short["status"] == status
+    before_it_ran = takewhile(lambda run: run["status"] != "succeeded", reversed(later))
+    skipped = [run["scheduled_at"] for run in before_it_ran if run["status"] == "skipped"]
     assert [at for at in skipped if datetime.fromisoformat(at).timestamp() > ended + 2] == []
 
 
