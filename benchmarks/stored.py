@@ -25,7 +25,7 @@ from tests.servers import Postgres, postgres_server
 FEW, STORED, MANY = 1000, 100_000, 1_000_000
 DUE = 10_000
 SAMPLE = 5000
-LEAD = 8  # seconds to make some schedules due, and to start serving
+LEAD = 5  # seconds to spare between getting ready for a burst and its instant
 
 
 @dataclass
@@ -48,17 +48,19 @@ def rows(chance: Random) -> Iterator[Row]:
         )
         peers = {"APScheduler": apscheduler, "DBOS": dbos}
         scaled = {name: app("store", 0, SAMPLE) * STORED / SAMPLE for name, app in peers.items()}
-        yield Row(f"Store {STORED:,} schedules", ours("store", 0, STORED), scaled, target=5)
+        storing = ours("store", 0, STORED)
+        yield Row(f"Store {STORED:,} schedules", storing, scaled, target=5)
         apscheduler("fill", STORED - SAMPLE - DUE)  # a burst adds its own
         dbos("fill", STORED // SAMPLE - 1)
         dbos_footprint = dbos("footprint")
 
+        lead = LEAD + storing / 2  # a slower machine gets longer
         for kind in ("async", "sync"):
             work = f"{DUE:,} {kind} of {STORED:,} stored are due: until the last starts"
-            seconds = ours("burst", kind, DUE, LEAD)
-            yield Row(work, seconds, {"APScheduler": apscheduler("burst", kind, DUE, LEAD)}, 4)
-            lead = LEAD + 3 * dbos_footprint["start-up"]
-            yield Row(work, seconds, {"DBOS": dbos("burst", kind, DUE, lead)}, 6)
+            seconds = ours("burst", kind, DUE, lead)
+            yield Row(work, seconds, {"APScheduler": apscheduler("burst", kind, DUE, lead)}, 4)
+            dbos_lead = 2 * lead + 2 * dbos_footprint["start-up"]
+            yield Row(work, seconds, {"DBOS": dbos("burst", kind, DUE, dbos_lead)}, 6)
 
         for first in range(STORED, MANY, STORED):
             ours("store", first, STORED)
