@@ -152,3 +152,47 @@ def test_a_follower_cannot_ask_for_it_alone():
     tasks = {"a": Task(noop, MINUTELY), "b": Task(noop, after="a", coalesce=False)}
     with pytest.raises(ValidationError, match="task that has the schedule"):
         CronHandler(tasks)
+
+
+@pytest.mark.parametrize("mode", ["serve", "tick"])
+@pytest.mark.parametrize("outage", [1, 6, 12])
+@pytest.mark.parametrize("failing_write", range(1, 7))
+@virtual
+async def test_an_outage_at_any_write_drops_none_of_it(failing_write, outage, mode):
+    fleet = await after_downtime(3.1, takes=1)
+    replica, writes = fleet.replica(), []
+    write = replica.link.write
+
+    async def lands_unanswered(changes):
+        writes.append(changes)
+        if len(writes) == failing_write:
+            replica.link.down_after_write = True
+            asyncio.get_running_loop().call_later(outage, setattr, replica.link, "down", False)
+        return await write(changes)
+
+    replica.link.write = lands_unanswered
+    replica.serve() if mode == "serve" else replica.send()
+    for minute in (4, 5):
+        await until(minutes=minute)
+        if mode == "tick":
+            replica.send()
+    await until(minutes=5.5)
+    assert fleet.ran("a") == list(range(6))
+    assert fleet.news == []
+
+
+@pytest.mark.parametrize("ending", ["stop", "kill"])
+@pytest.mark.parametrize("coalesce", [False, True])
+@virtual
+async def test_a_replica_that_stood_by_and_also_catches_up_does_not_wait_for_itself(
+    coalesce, ending
+):
+    fleet = Fleet(concurrency=1)
+    fleet.add("hog", "1 * * * *", takes=110)
+    fleet.add("pig", "1 * * * *", takes=110)
+    fleet.add("a", "*/2 * * * *", coalesce=coalesce)
+    first, _ = fleet.serve(grace=0), fleet.serve()
+    await until(seconds=125)
+    await getattr(first, ending)()
+    await until(minutes=6.5)
+    assert fleet.ran("a") == [2, 4, 6]
