@@ -1,4 +1,8 @@
-"""Bounded caches. A hit in `Memo` is one dictionary lookup, which `lru_cache` can't match."""
+"""The caches on the way to a run.
+
+`lru_cache` serves elsewhere. Here its hit would be slower than a dictionary's, and importing
+functools would slow a program's start.
+"""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from cronroute.errors import ValidationError
 from cronroute.schedule.builder.plan import CRON_INTERVALS, DAY, HOUR, Plan
+from cronroute.schedule.spacing import step_around, step_of
 
 Values = tuple[int, ...]
 
@@ -80,9 +81,9 @@ def _any_window(plan: Plan, window: range, splits_at_midnight: bool) -> list[tup
     sides = _split(times, DAY) if splits_at_midnight else {False: [time % DAY for time in times]}
     # A starred minute runs in both copies of a repeated hour. An interval that cron can't keep has
     # several parts in each hour, so none is starred, and they all run once.
-    minute_field = _sixtieths if plan.length in CRON_INTERVALS else _brief
+    minute_field = _second_or_minute_field if plan.length in CRON_INTERVALS else _brief
     return [
-        (f"{_sixtieths(seconds)} {minute_field(minutes)} {_span(hours)}", late)
+        (f"{_second_or_minute_field(seconds)} {minute_field(minutes)} {_span(hours)}", late)
         for late, side in sides.items()
         for seconds, minutes, hours in _grids(side)
     ]
@@ -118,10 +119,10 @@ def _step(first: str, count: int) -> str:
     return first if count == 1 else f"{first}/{count}"
 
 
-def _sixtieths(values: Values) -> str:
+def _second_or_minute_field(values: Values) -> str:
     """Seconds or minutes, as `*/15` if they are even all the way round."""
-    if len(values) > 1 and values == tuple(range(0, 60, values[1])) and 60 % values[1] == 0:
-        return _step("*", values[1])
+    if step := step_around(values, 60):
+        return _step("*", step)
     return _brief(values)
 
 
@@ -131,7 +132,6 @@ def _brief(values: Values) -> str:
 
 def _span(values: Sequence[int]) -> str:
     """Like "9-15/2" if the values are evenly spaced, else a list."""
-    step = values[1] - values[0] if len(values) > 1 else 0
-    if step and list(values) == list(range(values[0], values[-1] + 1, step)):
+    if step := step_of(values):
         return _step(f"{values[0]}-{values[-1]}", step)
     return comma_separated(values)

@@ -153,7 +153,7 @@ def _seconds_and_minutes(in_hour: int, unit: int) -> tuple[int, int]:
 @cache
 def _terms(dialect: Dialect) -> list[tuple[int, int]]:
     """The dialect's calendar terms, each as a day field and a weekday field."""
-    _, _, _, day, _, weekday, _ = READERS[STANDARD]
+    day, weekday = READERS[STANDARD]["day"], READERS[STANDARD]["weekday"]
     return [
         (1 << term, ALL_WEEKDAYS)
         for term in (*range(LAST, LAST + 31), *range(NEAREST + 1, NEAREST + LAST + 31))
@@ -197,26 +197,28 @@ def _day_fields(days: int, weekdays: int, terms: int, dialect: Dialect) -> tuple
 
 def _wake_ups(trigger: Candidate, dialect: Dialect) -> int:
     """How often it fires, on a scale that serves only for comparing."""
-    count = _day_fields(*trigger[4:], dialect)[0]
-    for bits in trigger[:4]:
+    count, _, _ = _day_fields(trigger.days, trigger.weekdays, trigger.terms, dialect)
+    for bits in (trigger.seconds, trigger.minutes, trigger.hours, trigger.months):
         count *= bits.bit_count()
     return count
 
 
 def _text(trigger: Candidate, dialect: Dialect) -> str:
-    _, days, weekdays = _day_fields(*trigger[4:], dialect)
-    return write_bits([*trigger[:3], days, trigger.months, weekdays, 0], dialect, False, None)
+    _, days, weekdays = _day_fields(trigger.days, trigger.weekdays, trigger.terms, dialect)
+    bits = [trigger.seconds, trigger.minutes, trigger.hours, days, trigger.months, weekdays, 0]
+    return write_bits(bits, dialect, either_day=False, follows_clock=None)
 
 
 def _merge(a: Candidate, b: Candidate | None = None) -> Candidate:
+    """One trigger that covers both: every value of either, but only the terms that hold both."""
     b = b or a
-    values = (x | y for x, y in zip(a[:6], b[:6], strict=True))
+    values = (x | y for x, y in zip(a[:-1], b[:-1], strict=True))
     return Candidate._make((*values, a.terms & b.terms))
 
 
 def _join_alike(triggers: Iterable[Candidate]) -> list[Candidate]:
     """Join those that differ in one field of the time or in the month, which adds no wake-up."""
-    for field in (2, 1, 0, 3):
+    for field in map(Candidate._fields.index, ("hours", "minutes", "seconds", "months")):
         groups: dict[tuple[int, ...], Candidate] = {}
         for trigger in triggers:
             rest = trigger[:field] + trigger[field + 1 :]

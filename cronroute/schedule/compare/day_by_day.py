@@ -60,6 +60,7 @@ def each_day(
     origin, width, wanted = year_start(years[0]), DAY // unit, span(days[0], days[-1])
     whole_day = span(0, width - 1)
     intervals = [part for part in form.parts if isinstance(part, ElapsedInterval)]
+    # For each interval: its first run, its period, and whether it has a `from`.
     starts = [(each.origin(zone) - origin, each.period, each.start) for each in intervals]
     from_midnight = [every(each.period // unit, 0, width) for each in intervals]
     row_times: list[int] = []

@@ -6,8 +6,9 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from cronroute.schedule.bits import members
-from cronroute.schedule.describe.numbers import MOST_IN_A_ROW, list_numbers, step_of, stretches
+from cronroute.schedule.describe.numbers import MOST_IN_A_ROW, list_numbers, stretches
 from cronroute.schedule.search.months import LAST, day_text, weekday_text
+from cronroute.schedule.spacing import step_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from cronroute.schedule.describe.phrases import ELLIPSIS, Phrases
+from cronroute.schedule.spacing import step_of
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -46,15 +47,3 @@ def stretches(values: Sequence[int], wrap_at: int = 0) -> list[list[int]]:
     if len(found) > 1 and values[0] == 0 and values[-1] == wrap_at - 1:
         return [*found[1:-1], found[-1] + found[0]]
     return found
-
-
-def step_of(values: Sequence[int]) -> int:
-    """The distance between neighbours, or 0 if it varies or there is one value."""
-    step = values[1] - values[0] if len(values) > 1 else 0
-    return step if step and list(values) == list(range(values[0], values[-1] + 1, step)) else 0
-
-
-def step_around(values: Sequence[int], size: int) -> int:
-    """The step of values that start at 0 and stay even as they wrap round at `size`, or 0."""
-    step = step_of(values)
-    return step if values[0] == 0 and step * len(values) == size else 0

@@ -5,14 +5,9 @@ from __future__ import annotations
 from itertools import product
 from typing import TYPE_CHECKING
 
-from cronroute.schedule.describe.numbers import (
-    MOST_IN_A_ROW,
-    list_numbers,
-    shorten,
-    step_around,
-    step_of,
-    stretches,
-)
+from cronroute.schedule.describe.numbers import MOST_IN_A_ROW, list_numbers, shorten, stretches
+from cronroute.schedule.search.changes import DAY
+from cronroute.schedule.spacing import step_around, step_of
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -20,7 +15,6 @@ if TYPE_CHECKING:
     from cronroute.schedule.core import Schedule
     from cronroute.schedule.describe.phrases import Phrases
 
-_DAY = 86400
 _TWO_DIGITS = [f"{number:02}" for number in range(60)]
 _MOST_IN_SHORT_LIST = 5  # more evenly spaced times than this are given as a pace
 _MOST_TIMES = 8  # more times of day than this are given as a pattern
@@ -105,15 +99,15 @@ def merge_times(
     if len(times) > _MOST_IN_SHORT_LIST:
         in_order = times if step_of(times) or not every_day else _from_longest_gap(times)
         if pace := step_of(in_order):
-            window = clock.between(in_order[0], in_order[-1] % _DAY)
+            window = clock.between(in_order[0], in_order[-1] % DAY)
             return say("pace_between", describe_pace(pace, say), window), False
     return (clock.at(times), True) if len(times) <= max(_MOST_TIMES, 2 * len(parts)) else None
 
 
 def _from_longest_gap(times: list[int]) -> list[int]:
     """The times as one stretch that runs on into the next day, like a night shift."""
-    start = max(range(len(times)), key=lambda index: (times[index] - times[index - 1]) % _DAY)
-    return times[start:] + [time + _DAY for time in times[:start]]
+    start = max(range(len(times)), key=lambda index: (times[index] - times[index - 1]) % DAY)
+    return times[start:] + [time + DAY for time in times[:start]]
 
 
 def _times_of_day(cron: Schedule) -> list[int]:

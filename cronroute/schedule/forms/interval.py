@@ -51,7 +51,7 @@ class Interval(Form):
         self.length, self.unit, self.start = length, unit, start
         self.period = length * SECONDS_IN[unit]
         self.start_wall = 0 if start is None else int(start.replace(tzinfo=UTC).timestamp())
-        self._last_origin: tuple[tzinfo, int] = UTC, self.start_wall  # it is slow to work out
+        self._last_origin: tuple[tzinfo, int] = UTC, self.start_wall  # see `origin`
         self.years = 0 if start is None else 1 << start.year
         self.text, self.zone = text or self.spelling(), zone
 
@@ -81,7 +81,7 @@ class ElapsedInterval(Interval):
     __slots__ = ()
 
     def origin(self, zone: tzinfo) -> int:
-        """The timestamp that the runs are counted from."""
+        """The timestamp that the runs are counted from. The last answer is kept, as it is slow."""
         last_zone, origin = self._last_origin
         if zone is not last_zone and self.start is not None:
             origin = search.when_clock_reaches(zone, self.start_wall)

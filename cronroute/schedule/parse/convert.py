@@ -38,13 +38,14 @@ def convert(form: Form, zone: tzinfo, dialect: Dialect) -> str:
 
 def _merge_all(crons: list[Cron]) -> Cron:
     while len(crons) > 1:
-        merges = ((a, b, _merge(a, b)) for a, b in combinations(crons, 2))
-        found = next((merge for merge in merges if merge[2]), None)
-        if found is None or found[2] is None:
+        for a, b in combinations(crons, 2):
+            if merged := _merge(a, b):
+                crons.remove(a)
+                crons.remove(b)
+                crons.append(merged)
+                break
+        else:
             raise InvalidCron("it has no lists. Convert each of the schedule's parts by itself")
-        crons.remove(found[0])
-        crons.remove(found[1])
-        crons.append(found[2])
     return crons[0]
 
 

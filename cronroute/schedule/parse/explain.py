@@ -112,7 +112,7 @@ def _count_fields(words: list[str], dialect: Dialect) -> int:
     first = 1 if words and "TZ=" in words[0].upper() else 0
     if first < len(words) and words[first][0] == "@":
         return first + 1
-    weekday_names = READERS[STANDARD][5].names
+    weekday_names = READERS[STANDARD]["weekday"].names
     fewest = first + _sizes(dialect)[0]
     for index, word in enumerate(words[fewest:], fewest):
         named = word[:3].upper() in weekday_names or word.upper().rstrip("01234567") == "L"

@@ -269,7 +269,7 @@ class FieldReader:
         return ("dL", FINAL + weekday) if nth == "L" else ("d#n", 7 * int(nth) + weekday)
 
 
-# A dialect's readers, in the order of UNITS.
-READERS: Memo[Dialect, list[FieldReader]] = Memo(
-    lambda dialect: [FieldReader(unit, dialect) for unit in UNITS]
+# READERS[dialect][unit] reads that field.
+READERS: Memo[Dialect, dict[str, FieldReader]] = Memo(
+    lambda dialect: {unit: FieldReader(unit, dialect) for unit in UNITS}
 )

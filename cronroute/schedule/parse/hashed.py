@@ -5,7 +5,7 @@ from __future__ import annotations
 from hashlib import sha256
 
 from cronroute.schedule.parse.dialects import STANDARD
-from cronroute.schedule.parse.fields import READERS, UNITS, FieldReader
+from cronroute.schedule.parse.fields import READERS, FieldReader
 from cronroute.schedule.parse.parser import layout_for, unwrap
 
 # What a bare H picks from, where that isn't the whole field. Every month has days 1-28, and
@@ -22,7 +22,7 @@ def pick_values(text: str, seed: str) -> str:
     if fields["day"] == "?" and not any(map(str.isdigit, fields["weekday"].partition("/")[0])):
         fields["day"] = "*"
     for unit, word in fields.items():
-        reader = READERS[STANDARD][UNITS.index(unit)]
+        reader = READERS[STANDARD][unit]
         items = (
             _pick(item, reader, seed) if item.startswith(("H", "h")) else item
             for item in word.split(",")

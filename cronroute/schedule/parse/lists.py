@@ -61,12 +61,14 @@ def _read_piece(
 def join(forms: Sequence[Form]) -> Form:
     """One form with the runs of all of these, which must not name different zones."""
     zone = shared_zone(form.zone for form in forms)
-    parts = {part.spelling(): part for form in reversed(forms) for part in form.parts}
-    in_order = dict.fromkeys(part.spelling() for form in forms for part in form.parts)
+    parts: dict[str, Form] = {}  # a part that is given twice keeps its first place
+    for form in forms:
+        for part in form.parts:
+            parts.setdefault(part.spelling(), part)
     check_size(len(parts))
     if len(parts) == 1:
         return next(form for form in forms if form.zone is zone)
-    return AnyOf([parts[spelling] for spelling in in_order], zone)
+    return AnyOf(list(parts.values()), zone)
 
 
 def shared_zone(

@@ -36,7 +36,9 @@ MACROS = {
 
 
 def _make_parser(dialect: Dialect) -> Callable[[str], Cron]:
-    seconds, minutes, hours, days, months, weekdays, years = (r.fields for r in READERS[dialect])
+    # Everything that depends only on the dialect is looked up here, once.
+    known_fields = (READERS[dialect][unit].fields for unit in UNITS)
+    seconds, minutes, hours, days, months, weekdays, years = known_fields
     arrangers: Memo[int, Arranger] = Memo(lambda count: _make_arranger(count, dialect))
     has_five = FIVE in dialect.layouts
 
@@ -138,7 +140,7 @@ def unwrap(text: str, dialect: Dialect) -> tuple[list[str], tzinfo | None]:
 
 def _check_not_quartz(weekday: str) -> None:
     """Seconds and a `?` are the marks of Quartz, whose weekday numbers are one higher."""
-    ours, theirs = READERS[STANDARD][5], READERS[DIALECTS["quartz"]][5]
+    ours, theirs = READERS[STANDARD]["weekday"], READERS[DIALECTS["quartz"]]["weekday"]
     try:
         readings = ours.fields[weekday].bits, theirs.fields[weekday].bits
     except Fault:  # at most one of them can read it

@@ -45,7 +45,7 @@ def write_bits(
 
     `follows_clock` is None where the clocks never change.
     """
-    readers = dict(zip(UNITS, READERS[dialect], strict=True))
+    readers = READERS[dialect]
     sets = dict(zip(UNITS, bits, strict=True))
     needed = {"second"} if sets["second"] != 1 else set()
     needed |= {"year"} if sets["year"] else set()

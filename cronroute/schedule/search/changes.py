@@ -54,7 +54,10 @@ _around_day = per_zone(
 
 
 def change_near(zone: tzinfo, moment: int) -> Change:
-    """The change within a day or so. No clock moves by more than a day, or twice in three."""
+    """The change within a day or so of the moment. With none, both its offsets are the same.
+
+    No clock moves by more than a day, or twice in three days, so there is at most one.
+    """
     return _around_day(zone, moment // DAY)
 
 
