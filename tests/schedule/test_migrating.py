@@ -5,13 +5,18 @@ from itertools import islice
 from zoneinfo import ZoneInfo
 
 import pytest
+from apscheduler.triggers.calendarinterval import CalendarIntervalTrigger
+from apscheduler.triggers.combining import OrTrigger
 from apscheduler.triggers.cron import CronTrigger
+from apscheduler.triggers.date import DateTrigger
+from apscheduler.triggers.interval import IntervalTrigger
 from croniter import croniter, croniter_range
 
 from cronroute.schedule import is_valid_cron, parse_cron
 
 START = datetime(2027, 1, 1, 0, 0, 1, tzinfo=UTC)
-SPRING = datetime(2027, 3, 28, 1, 10, tzinfo=ZoneInfo("Europe/Berlin"))
+BERLIN = ZoneInfo("Europe/Berlin")
+SPRING = datetime(2027, 3, 28, 1, 10, tzinfo=BERLIN)
 AUTUMN = SPRING.replace(month=10, day=31)
 
 
@@ -114,7 +119,39 @@ def test_apschedulers_triggers(trigger, text):
     assert from_trigger(trigger) == ours(text)
 
 
+@pytest.mark.parametrize(
+    ("trigger", "text"),
+    [
+        (
+            IntervalTrigger(minutes=7, start_date="2027-01-04 09:00:00", timezone=BERLIN),
+            "@every 7m from 2027-01-04T09:00",
+        ),
+        (
+            IntervalTrigger(days=1, start_date="2027-01-04 09:00:00", timezone=BERLIN),
+            "@every 24h from 2027-01-04T09:00",
+        ),
+        (
+            CalendarIntervalTrigger(weeks=2, hour=9, start_date="2027-01-04", timezone=BERLIN),
+            "@every 2w from 2027-01-04T09:00",
+        ),
+        (
+            OrTrigger(
+                [
+                    CronTrigger(hour=8, minute=30, timezone=BERLIN),
+                    CronTrigger(hour=17, timezone=BERLIN),
+                ]
+            ),
+            "30 8 * * *; 0 17 * * *",
+        ),
+    ],
+)
+def test_apschedulers_intervals_and_lists_across_a_clock_change(trigger, text):
+    assert from_trigger(trigger, count=200) == ours(text, count=200, timezone=BERLIN)
+
+
 def test_apschedulers_results():
+    once = DateTrigger("2030-01-01 09:00:00", timezone=UTC)
+    assert from_trigger(once, count=1) == ours("@at 2030-01-01T09:00")
     run = datetime(2027, 1, 1, 9, tzinfo=UTC)
     assert from_trigger("0 9 * * *", run)[0] == run < ours("0 9 * * *", run)[0]
     assert from_trigger("0 0 31 2 *", count=1) == [None]
