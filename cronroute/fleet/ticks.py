@@ -20,6 +20,7 @@ from cronroute.core.triggers import CLOCK_SKEW, Tick
 from cronroute.errors import RecordedError, StoreUnavailable
 from cronroute.fleet.backlog import Backlog
 from cronroute.fleet.catch_up import CatchUp, Overdue, give_up_on
+from cronroute.fleet.claiming import BEHIND_BACKLOG
 from cronroute.fleet.format import (
     FAILED_TICKS,
     Tally,
@@ -27,7 +28,6 @@ from cronroute.fleet.format import (
     read_failed_tick,
     write_failed_tick,
 )
-from cronroute.fleet.instants import BEHIND_BACKLOG
 from cronroute.fleet.ledger import Ledger, RunOccurrence
 from cronroute.fleet.news import Announcements
 from cronroute.fleet.session import DEFAULT_TTL, Session
