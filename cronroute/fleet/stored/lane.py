@@ -39,6 +39,7 @@ from cronroute.stores.protocol import Store
 from cronroute.stores.source import resolve_store
 
 MOST_RUNNING = 10_000  # for one task, in one process
+WAVE = 125  # runs. With more in flight, the garbage collector costs more than the batch saves.
 MOST_CHARACTERS = 2_000_000  # of payloads in one wave
 QUICK_RUN = 0.1  # seconds. It is worth waiting this long for a wave to free its places.
 
@@ -236,7 +237,7 @@ def _split_into_waves(
 ) -> Iterator[list[tuple[Entry, str]]]:
     if found:
         size = max(1, MOST_CHARACTERS // max(len(row) for _, row in found))
-        size = min(size, DEFAULT_THREADS) if needs_places else size
+        size = min(size, DEFAULT_THREADS if needs_places else WAVE)
         yield from (found[first : first + size] for first in range(0, len(found), size))
 
 
