@@ -23,10 +23,6 @@ SIGNED = {"X-Signature": hmac.digest(b"key", b"", "sha256").hex()}
 FIRST = "tenant-0000/sync"
 OPEN_ROW = {"open": [{"task": FIRST}]}
 ROUTES = (
-    "GET /",
-    "GET /?q=tenant",
-    "POST /refresh",
-    "GET /health",
     "GET /tasks?limit=50",
     f"GET /tasks/{FIRST}/schedules?limit=50&prefix=id-0",
     f"GET /runs?task={FIRST}",
@@ -34,6 +30,11 @@ ROUTES = (
     f"POST /tasks/{FIRST}/resume",
     "POST /tasks/noop/fire",
     "POST /webhooks/hook",
+    # These come last, as they start the background reading, which would slow the others' rounds.
+    "GET /",
+    "GET /?q=tenant",
+    "POST /refresh",
+    "GET /health",
 )
 APP = "import cronroute\nhandler = cronroute.CronHandler({'a': cronroute.Task(int, '* * * * *')})"
 

@@ -11,6 +11,7 @@ import logging
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class Standing:
     pause: Pause | None = None
     is_running: bool = False
 
-    @property
+    @cached_property
     def states(self) -> list[str]:
         """Those of "failing", "overdue", "paused" and "running" that hold, worst first."""
         kinds = sorted({str(problem.kind) for problem in self.problems})
