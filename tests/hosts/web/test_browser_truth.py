@@ -13,7 +13,7 @@ from cronroute.hosts.web import create_app
 from cronroute.stores import MemoryStore, RedisStore
 from tests.hosts.web.reader import button, fire, next_refresh, press, row, top_of, unfold
 from tests.hosts.web.support import BEARER, TOKEN, nothing, raising, serving, sign_in
-from tests.servers import redis_server
+from tests.servers import redis_server, wait_until
 
 
 def switchable(size, store=None):
@@ -76,8 +76,8 @@ def test_a_task_that_overruns_and_fails_is_failing_and_running(page, visit):
 
 def test_a_task_that_nothing_serves_is_overdue(page, visit):
     tasks = {"idle": Task(nothing), "stalled": Task(nothing, "* * * * * *")}
-    visit(CronHandler(tasks, store=MemoryStore()), overdue_after=0)
-    page.wait_for_function("fetch('health').then((reply) => reply.status === 503)", polling=200)
+    url = visit(CronHandler(tasks, store=MemoryStore()), overdue_after=0)
+    wait_until(lambda: page.request.get(f"{url}/health").status == 503, "an instant to pass")
     next_refresh(page)
     expect(row(page, "stalled").locator(".why")).to_contain_text("Overdue by")
     expect(page).to_have_title("1 overdue · cronroute")
@@ -117,7 +117,8 @@ def test_a_frozen_server_is_noticed_within_two_refreshes(page):
     page.clock.install()
     with serving(freezable) as url:
         sign_in(page, url)
-        page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 1)
+        page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 60)
+        expect(page.locator("#notice")).to_be_hidden()  # the refresh that fell due is answered
         thawed.clear()
         page.get_by_label("Cron expression").fill("@hourly")
         page.clock.run_for(1000)

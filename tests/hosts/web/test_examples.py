@@ -45,6 +45,12 @@ def test_the_demo(tmp_path):
     with running(ROOT / "examples/web_demo.py", port, folder=tmp_path) as child:
         headers = {"Authorization": f"Bearer {child.stdout.readline().split()[-1]}"}
         found = wait_until(lambda: runs(port, "task=sync_inventory", headers), "the demo")
+        with httpx.Client(
+            base_url=f"http://{HOST}:{port}", headers=headers, trust_env=False
+        ) as api:
+            assert list(api.get("/health").json()["paused"]) == ["send_digest"]
+            assert len(api.get("/tasks/send_report/schedules").json()["schedules"]) == 3
+            assert api.post("/tasks/update_dashboard/fire?upstream=true").status_code == 200
     assert found[-1]["status"] == "succeeded"
     assert any("502" in (run["reason"] or "") for run in found)
 

@@ -7,10 +7,11 @@ import httpx
 import pytest
 from fastapi import FastAPI
 
-from cronroute import CronHandler, Event, ValidationError, acquire_lock, with_lock
+from cronroute import CronHandler, Event, Task, ValidationError, acquire_lock, with_lock
 from cronroute.hosts.web import Webhook, WebhookError, create_app, verifiers
 from cronroute.stores import MemoryStore
 from tests.hosts.web.support import TOKEN, client_of, raising, serving
+from tests.support import sleeper
 
 PATH = "/webhooks/hook"
 
@@ -223,3 +224,18 @@ def test_an_early_reply_acknowledges_no_event_that_was_only_partly_claimed(obsta
 
     assert asyncio.run(main()) == (503, 200)
     assert ran == ["free", "busy"]
+
+
+def test_a_dependent_that_finds_its_lock_held_after_an_early_reply_is_logged(caplog):
+    store = MemoryStore()
+    handler = CronHandler(store=store)
+    handler.on("hook", task="first")(sleeper(0.05))
+    handler.add("busy", Task(sleeper(0), after="first", middleware=[with_lock(store, key="books")]))
+    app = create_app(handler, token=TOKEN, webhooks=[Webhook("hook", anyone, wait=False)])
+
+    async def main():
+        async with acquire_lock(store, "books"):
+            return await client_of(app).post(PATH)
+
+    assert asyncio.run(main()).status_code == 200
+    assert "these were busy: 'busy'" in caplog.text
