@@ -1,40 +1,80 @@
 """The long chaos run: python -m tests.chaos"""
 
 import argparse
+import logging
 import shutil
 import sys
 import tempfile
-import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.chaos.checker import overlaps, violations
-from tests.chaos.faults import STAGES, run
+from tests.chaos.checker import duplicates, overlaps, violations
+from tests.chaos.faults import IN_BURSTS, OF_CLOCKS, OF_PROCESSES
+from tests.chaos.run import run
+
+EVERYDAY = OF_PROCESSES + OF_CLOCKS
+# By name: the store, what happens first, whether replicas have a `concurrency`, and the faults.
+RUNS = {
+    "redis": ("redis", "upgrade", False, EVERYDAY),
+    "redis-bursts": ("redis", "wipe", True, IN_BURSTS),
+    "sentinel": ("sentinel", None, False, OF_PROCESSES),
+    "postgres": ("postgres", "wipe", False, EVERYDAY),
+    "postgres-bursts": ("postgres", None, True, IN_BURSTS + OF_PROCESSES),
+    "pgbouncer": ("pgbouncer", "wipe", False, OF_PROCESSES),
+    "sqlite": ("sqlite", "wipe", False, EVERYDAY),
+    "sqlite-bursts": ("sqlite", "upgrade", True, IN_BURSTS),
+}
 
 parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-parser.add_argument("--store", choices=STAGES, action="append", help="default: each in turn")
-parser.add_argument("--rounds", type=int, default=2, help="times through the faults (default: 2)")
-parser.add_argument("--graphs", type=int, default=40, help="of five tasks each (default: 40)")
+parser.add_argument("--only", choices=RUNS, action="append", help="default: all of them")
+parser.add_argument("--rounds", type=int, default=1, help="times through the faults (default: 1)")
+parser.add_argument("--graphs", type=int, default=10, help="of five tasks each (default: 10)")
+parser.add_argument("--schedules", type=int, default=12, help="stored ones (default: 12)")
+parser.add_argument("--jobs", type=int, default=2, help="runs side by side (default: 2)")
 parser.add_argument("--switch-off", choices=["claim", "lease"], help="to see the checker fail")
 options = parser.parse_args()
+logging.getLogger("psycopg").setLevel(logging.ERROR)  # it warns of each dropped connection
 
-failed = False
-for stage in options.store or STAGES:
-    folder, began = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
-    evidence = run(
-        stage, folder, graphs=options.graphs, rounds=options.rounds, switch_off=options.switch_off
+
+def carry_out(name):
+    store, opening, is_limited, faults = RUNS[name]
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    return folder, run(
+        store,
+        folder,
+        faults,
+        graphs=options.graphs,
+        schedules=options.schedules,
+        opening=opening,
+        rounds=options.rounds,
+        concurrency=options.graphs + options.schedules // 2 + 2 if is_limited else None,
+        switch_off=options.switch_off,
     )
+
+
+def print_findings(name, folder, evidence):
+    """Returns whether the fleet kept its promises."""
     statuses = Counter(str(record.status) for record in evidence.history)
-    print(f"{stage}: {len(evidence.attempts):,} runs in {time.monotonic() - began:.0f} s")
+    del statuses["running"]  # a deleted schedule's, as they were last read
+    print(f"{name}: {len(evidence.attempts):,} runs in {evidence.ended - evidence.began:.0f} s")
     print("  records:", ", ".join(f"{n:,} {status}" for status, n in statuses.most_common()))
-    print("  overlaps by a frozen holder:", sum(excused for *_, excused in overlaps(evidence)))
+    print(f"  edits to stored schedules: {len(evidence.edits):,}")
+    for kind, pairs in [("duplicates", duplicates(evidence)), ("overlaps", overlaps(evidence))]:
+        print(f"  excused {kind}: {sum(excused for *_, excused in pairs):,}")
     found = violations(evidence)
     for kind, cases in found.items():
         print(f"  VIOLATION, {kind}: {len(cases):,}", *cases[:3], sep="\n    ")
     if found:
-        failed = True
         print("  The logs are in", folder)
     else:
         print("  no violations")
         shutil.rmtree(folder)
-sys.exit(failed)
+    return not found
+
+
+with ThreadPoolExecutor(options.jobs) as threads:
+    runs = {name: threads.submit(carry_out, name) for name in options.only or RUNS}
+    passed = [print_findings(name, *each.result()) for name, each in runs.items()]
+print(f"{sum(len(each.result()[1].attempts) for each in runs.values()):,} runs in all")
+sys.exit(not all(passed))

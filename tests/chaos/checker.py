@@ -1,77 +1,73 @@
-"""Holds the tasks' own log against the history."""
+"""Holds the replicas' own log against the history. docs/chaos.md lists the checks."""
 
-import math
-from collections import defaultdict
-from dataclasses import dataclass, field
-from itertools import combinations
+from collections import Counter, defaultdict
+from dataclasses import replace
 
-from tests.chaos.replica import TTL, graph_of
+from tests.chaos import news_checks, stored_checks
+from tests.chaos.evidence import grouped, stretches
+from tests.chaos.workload import (
+    FOLLOWER,
+    LONGEST_STEP,
+    SKEW,
+    SLACK,
+    STORED,
+    TO_TAKE_OVER,
+    TTL,
+    burst_of,
+    graph_of,
+    name_of,
+)
 
-
-@dataclass
-class Attempt:
-    """One call of a task, from its own log. Times are the machine's monotonic clock."""
-
-    id: str
-    task: str
-    instant: int
-    pid: int
-    version: int
-    token: int
-    inputs: dict
-    at: float
-    until: float = math.inf  # when it ended, or its process did
-    finished: bool = False
-
-
-@dataclass
-class Evidence:
-    graphs: int
-    attempts: list
-    history: list
-    freezes: list  # (pid, from, until)
-    crashes: list = field(default_factory=list)
+CRASHES = ("broke off", "couldn't look for", "asyncio ERROR", "Exception ignored", "never awaited")
 
 
 def violations(evidence):
     """By kind, each broken promise."""
+    evidence = replace(evidence)  # without what it has cached
     found = {
-        "duplicate": _duplicates(evidence),
+        "duplicate": (f"{a} and {b}" for a, b, excused in duplicates(evidence) if not excused),
         "order": _out_of_order(evidence),
         "overlap": (f"{a} and {b}" for a, b, excused in overlaps(evidence) if not excused),
+        "too many at once": _over_the_limit(evidence),
+        "superseded": stored_checks.superseded(evidence),
+        "never started": _never_started(evidence),
+        "stalled": _stalled(evidence),
         "no record": _unrecorded(evidence),
-        "untrue record": _untrue(evidence),
-        "crash": evidence.crashes,
+        "untrue record": [*_untrue(evidence), *stored_checks.missed_in_a_pause(evidence)],
+        "unannounced": news_checks.unannounced(evidence),
+        "crash": evidence.bad_exits + [x for x in evidence.logs if any(c in x for c in CRASHES)],
     }
     return {kind: cases for kind, each in found.items() if (cases := list(each))}
 
 
-def _grouped(attempts, key):
-    groups = defaultdict(list)
-    for attempt in attempts:
-        groups[key(attempt)].append(attempt)
-    return groups
+def _wipe_is_between(evidence, first, second):
+    # A claim is made a moment before its task starts.
+    return evidence.wipe and first.at < evidence.wipe[1] + 0.5 and second.at > evidence.wipe[0]
 
 
-def _by_instant(evidence):
-    return _grouped(evidence.attempts, lambda attempt: (attempt.task, attempt.instant))
-
-
-def _records(evidence):
-    return {(run.task, int(run.scheduled_at.timestamp())): run for run in evidence.history}
-
-
-def _duplicates(evidence):
-    return (str(same) for same in _by_instant(evidence).values() if len(same) > 1)
+def duplicates(evidence):
+    """Pairs of runs for one instant, and whether the first one's claim was wiped out."""
+    for first, *others in evidence.attempted.values():
+        for other in others:
+            excused = (
+                len(others) == 1
+                and _wipe_is_between(evidence, first, other)
+                and first.instant >= evidence.wipe[0] - SKEW - 1  # a slow clock's latest instant
+            )
+            yield first, other, bool(excused)
 
 
 def _out_of_order(evidence):
     by_id = {attempt.id: attempt for attempt in evidence.attempts}
-    for version, attempts in _grouped(evidence.attempts, lambda a: a.version).items():
-        graph = graph_of(version, evidence.graphs)
+    for version, attempts in grouped(evidence.attempts, lambda a: a.version).items():
+        graph = graph_of(version, evidence.graphs) | {FOLLOWER: ([STORED], None)}
         for attempt in attempts:
-            for name in graph[attempt.task][0]:
-                given = by_id.get(attempt.inputs.get(name))
+            task, _, schedule_id = attempt.task.partition("/")
+            for dependency in graph[task][0] if task in graph else ():
+                name, given = (
+                    name_of(dependency, schedule_id),
+                    by_id.get(attempt.inputs.get(dependency)),
+                )
                 if not (
                     given
                     and (given.task, given.instant, given.finished) == (name, attempt.instant, True)
@@ -81,40 +77,130 @@ def _out_of_order(evidence):
 
 
 def overlaps(evidence):
-    """Pairs in which the smaller token was still at work, and whether a freeze excuses it."""
-    for attempts in _grouped(evidence.attempts, lambda attempt: attempt.task).values():
-        for stale, fresh in combinations(sorted(attempts, key=lambda a: a.token), 2):
-            if stale.token == fresh.token:
-                yield stale, fresh, False
-            elif stale.until > fresh.at:
-                # It was frozen past its lease before the other began, and stopped on waking.
-                excused = any(
-                    pid == stale.pid
-                    and until - start >= TTL
-                    and start < fresh.at
-                    and stale.until < until + TTL
-                    for pid, start, until in evidence.freezes
-                )
-                yield stale, fresh, excused
+    """Pairs in which the smaller token was still at work, and whether anything excuses it."""
+    for attempts in grouped(evidence.attempts, lambda attempt: attempt.task).values():
+        at_work = []
+        for fresh in sorted(attempts, key=lambda attempt: attempt.token):
+            for stale in at_work:
+                if stale.token == fresh.token:
+                    yield stale, fresh, False
+                elif stale.until > fresh.at:
+                    yield (
+                        stale,
+                        fresh,
+                        _woke_late(evidence, stale, fresh)
+                        or _lease_was_wiped(evidence, stale, fresh),
+                    )
+            at_work.append(fresh)
+
+
+def _woke_late(evidence, stale, fresh):
+    """It was frozen past its lease before the other began, and stopped on waking."""
+    return any(
+        pid == stale.pid and until - start >= TTL and start < fresh.at and stale.until < until + TTL
+        for pid, start, until in evidence.freezes
+    )
+
+
+def _lease_was_wiped(evidence, *pair):
+    """The first stops at its next renewal. The second's token comes from a clock, maybe slow."""
+    first, second = sorted(pair, key=lambda attempt: attempt.at)
+    return bool(
+        _wipe_is_between(evidence, first, second)
+        and first.until < evidence.wipe[1] + TTL
+        and (first.token < second.token or first.token > (second.at - SKEW - 1) * 1e6)
+    )
+
+
+def _over_the_limit(evidence):
+    for pid, attempts in grouped(evidence.attempts, lambda attempt: attempt.pid).items():
+        running = 0
+        for at, step in sorted([(a.at, +1) for a in attempts] + [(a.until, -1) for a in attempts]):
+            running += step
+            if evidence.concurrency and running > evidence.concurrency:
+                yield f"process {pid} ran {running} tasks at {at}"
+
+
+def _never_started(evidence):
+    """No later instant overtakes a burst's task or a one-off, so each must run."""
+    owed = [
+        (task, instant, repaired)
+        for instant, repaired in evidence.bursts
+        if instant > evidence.upgraded_at
+        for task in burst_of(instant, evidence.concurrency)
+    ]
+    owed += [(name_of(STORED, e.id), e.once, e.ended) for e in evidence.edits if e.once]
+    about_to_start = Counter()
+    for task, instant, able_from in owed:
+        deadline = evidence.deadline(max(instant + SKEW, able_from), TO_TAKE_OVER)
+        run = evidence.records.get((task, instant))
+        if attempts := evidence.attempted.get((task, instant)):
+            if attempts[0].at > deadline:
+                yield f"{task} started {attempts[0].at - deadline:.1f} s too late"
+            continue
+        # A replica can die between committing a start and making it, for each of its places.
+        if run and run.status in ("lost", "cancelled") and run.started_at:
+            about_to_start[run.trace_id] += 1
+            if about_to_start[run.trace_id] <= (evidence.concurrency or 1):
+                continue
+        yield f"{task} never ran, and is recorded {run and (str(run.status), run.reason)}"
+
+
+def _due(evidence):
+    """Each graph's task is due every second, for as long as a version that has it is at work."""
+    spans = defaultdict(list)
+    true_ones = [a for a in evidence.attempts if evidence.began <= a.instant <= evidence.ended]
+    for version, attempts in grouped(true_ones, lambda a: a.version).items():
+        graph = graph_of(version, evidence.graphs)
+        instants = [attempt.instant for attempt in attempts if attempt.task in graph]
+        for task in graph if instants else ():
+            spans[task] += min(instants), max(instants)
+    # A task counts from when a fast clock first saw it, and a slow one may run an instant before.
+    return set(stored_checks.due(evidence)) | {
+        (task, at)
+        for task, ends in spans.items()
+        for at in range(min(ends) + 2 * SKEW + 1, max(ends))
+    }
+
+
+def _stalled(evidence):
+    """Records and announcements are no excuse for a task that has stopped running."""
+    starts = grouped(evidence.attempts, lambda attempt: attempt.task)
+    for task, keys in grouped(sorted(_due(evidence)), lambda key: key[0]).items():
+        if not task.startswith(("slow", "left", "right", STORED)):  # the others follow these
+            continue
+        started = {round(attempt.at) for attempt in starts.get(task, [])}
+        for stretch in stretches([at for _, at in keys], LONGEST_STEP):
+            waiting_since = stretch[0]
+            for second in range(stretch[0], stretch[-1] + 1):
+                if second in started:
+                    waiting_since = second
+                elif second > evidence.deadline(waiting_since, TO_TAKE_OVER):
+                    yield f"{task} was due, and didn't start from {waiting_since} to {second}"
+                    break
 
 
 def _unrecorded(evidence):
-    """Each task is due every second, for as long as a version that has it is at work."""
-    spans = defaultdict(list)
-    for version, attempts in _grouped(evidence.attempts, lambda a: a.version).items():
-        instants = [attempt.instant for attempt in attempts]
-        for task in graph_of(version, evidence.graphs):
-            spans[task] += min(instants), max(instants)
-    records, attempted = _records(evidence), _by_instant(evidence)
-    # A catch-up, at either end, is for only those tasks that were behind.
-    due = {(task, at) for task, ends in spans.items() for at in range(min(ends) + 1, max(ends))}
-    return (f"{task} at {at}" for task, at in sorted((due | attempted.keys()) - records.keys()))
+    unrun = _due(evidence) - evidence.counted_as_missed
+    for task, at in sorted((unrun | evidence.attempted.keys()) - evidence.records.keys()):
+        was_wiped = evidence.wipe and evidence.began - SKEW <= at <= evidence.wipe[1] + SKEW + SLACK
+        ran = evidence.attempted.get((task, at))
+        if not (
+            was_wiped
+            or (ran and stored_checks.went_with_its_schedule(evidence, task, min(at, ran[0].at)))
+        ):
+            yield f"{task} at {at}"
 
 
 def _untrue(evidence):
-    attempted = _by_instant(evidence)
-    for key, run in _records(evidence).items():
-        attempts = attempted.get(key, [])
+    for key, run in evidence.records.items():
+        if run.status in ("running", "missed") and stored_checks.went_with_its_schedule(
+            evidence, *key
+        ):
+            continue
+        attempts = evidence.attempted.get(key, [])
+        if evidence.wipe and run.status != "missed":  # it is of the second run, if there was one
+            attempts = [a for a in attempts if a.at > evidence.wipe[0] or a.id == run.result]
         true = {
             "succeeded": any(a.finished and a.id == run.result for a in attempts),
             "skipped": not attempts,
@@ -126,3 +212,13 @@ def _untrue(evidence):
         }[run.status]
         if not true:
             yield f"{key} is recorded {run.status} ({run.reason}), and the log has {attempts}"
+    for key in sorted(evidence.counted_as_missed & evidence.attempted.keys()):
+        (task, instant), first = key, evidence.attempted[key][0]
+        # An instant that was announced as missed may still run, when a slower clock comes to it.
+        if not any(
+            (news.task, news.status) == (task, "missed")
+            and news.at < first.at + 1
+            and abs(news.instant - instant) <= LONGEST_STEP * news.count
+            for news in evidence.news
+        ):
+            yield f"{key} is counted as missed, and the log has {first}"

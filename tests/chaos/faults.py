@@ -1,15 +1,18 @@
-"""What goes wrong. Each fault strikes while tasks run, and is then repaired."""
+"""What goes wrong with the replicas. Each fault strikes while tasks run, and is then repaired."""
 
-import random
 import time
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from signal import SIGKILL, SIGTERM
 
-from tests.chaos.fleet import Fleet
-from tests.chaos.replica import TTL
-from tests.servers import redis_sentinels, redis_server, wait_until
-from tests.stores.proxy import Proxy
+from tests.chaos.fleet import ALL
+from tests.chaos.workload import TO_TAKE_OVER, TTL, burst_of
+from tests.servers import wait_until
+
+A_DAY = 86400
+WRONG_FOR = 3  # seconds for which a clock is wrong
+
+
+# Processes.
 
 
 def sigkill_mid_graph(fleet):
@@ -21,12 +24,8 @@ def sigkill_mid_graph(fleet):
 def sigstop_past_the_lease(fleet):
     slot = fleet.freeze_during("slow")
     time.sleep(TTL)
-    wait_until(lambda: _slow_ones(fleet) > 1, "another replica to take the lease")
+    wait_until(lambda: len(fleet.running("slow")) > 1, "another replica to take the lease")
     fleet.thaw(slot)
-
-
-def _slow_ones(fleet):
-    return sum(a.task == "slow" and a.until == float("inf") for a in fleet.attempts())
 
 
 def sigterm(fleet):
@@ -36,10 +35,12 @@ def sigterm(fleet):
 
 
 def all_replicas_down(fleet):
+    """For long enough that some of the missed instants are only counted."""
     fleet.wait_for_start("left.0")
-    fleet.stop(SIGKILL, 0, 1, 2)
-    time.sleep(TTL + 1)
-    fleet.start(2)  # the one whose clock is behind
+    with fleet.outage():
+        fleet.stop(SIGKILL, *ALL)
+        time.sleep(TTL + 5)
+        fleet.start(2)  # the one whose clock is behind
     fleet.wait_for_start("left.0")
     fleet.start(0, 1)
 
@@ -52,39 +53,110 @@ def rolling_deploy(fleet):
         fleet.wait_for_start("publish.0")
 
 
-def redis_restart(server, fleet):
-    fleet.wait_for_start("left.0")
-    server.stop()
-    time.sleep(TTL)
-    server.start()
+def upgrade_from_the_released_version(fleet):
+    """The fleet must have started with that version. Each kind of replica dies in the mix."""
+    assert fleet.is_released
+    fleet.is_released = False
+    fleet.stop(SIGTERM, 0)
+    fleet.start(0)  # it races slot 1 for every instant
+    for slot, rival in [(0, 1), (1, 0)]:
+        fleet.wait_for_recovery()
+        fleet.set_clocks(-0.3, rival)  # so that it wins the race
+        fleet.freeze_during("right.", [slot])
+        fleet.stop(SIGKILL, slot)
+        fleet.start(slot)
+        fleet.set_clocks(0, rival)
+    with fleet.outage():  # the one that is left announces nothing
+        fleet.stop(SIGTERM, 0, 1)  # so that it comes to instants which the new ones have taken
+        time.sleep(2)
+        fleet.start(0, 1)
+    fleet.stop(SIGTERM, 2)
+    fleet.evidence.upgraded_at = fleet.now()
+    fleet.start(2)
 
 
-def dropped_connections(proxies, fleet):
-    chance, before = random.Random(fleet.version), sum(proxy.lost_replies for proxy in proxies)
-    for proxy in proxies:
-        proxy.lose_reply = lambda request: b"EVAL" in request and chance.random() < 0.3
-    for _ in range(20):
-        time.sleep(0.2)
-        chance.choice(proxies).drop_connections()
-    wait_until(lambda: sum(proxy.lost_replies for proxy in proxies) > before + 10, "lost replies")
-    for proxy in proxies:
-        proxy.lose_reply = lambda request: False
+# Clocks.
 
 
-def one_replica_cut_off(proxies, fleet):
-    proxy = proxies[fleet.wait_for_start("slow")]
-    proxy.silent = True
-    fleet.wait_for_start("slow")
-    proxy.silent = False
-    proxy.drop_connections()
+def _wrong_clocks(fleet, jump, *slots):
+    with fleet.outage() if slots == ALL else nullcontext():
+        fleet.set_clocks(jump, *slots)
+        time.sleep(WRONG_FOR)
+        fleet.set_clocks(0, *slots)
 
 
-def sentinel_failover_by_command(group, fleet):
-    group.fail_over(kill=False)
+def one_clock_a_day_ahead(fleet):
+    _wrong_clocks(fleet, A_DAY, 0)
 
 
-def sentinel_failover_by_crash(group, fleet):
-    group.fail_over(kill=True).start()
+def all_clocks_a_day_ahead(fleet):
+    _wrong_clocks(fleet, A_DAY, *ALL)
+
+
+def one_clock_a_day_behind(fleet):
+    _wrong_clocks(fleet, -A_DAY, 0)
+
+
+def all_clocks_a_day_behind(fleet):
+    _wrong_clocks(fleet, -A_DAY, *ALL)
+
+
+def all_clocks_ten_seconds_behind(fleet):
+    _wrong_clocks(fleet, -10, *ALL)
+
+
+def one_clock_ten_seconds_ahead(fleet):
+    _wrong_clocks(fleet, 10, 0)
+    time.sleep(10)  # until true time has passed the instants that it took
+
+
+# Bursts. The fleet must have a `concurrency`.
+
+
+@contextmanager
+def in_a_burst(fleet):
+    """The block starts when a burst has, and gets its tasks' prefix. Then they may all start."""
+    instant = fleet.add_burst()
+    prefix, names = f"burst.{instant}.", set(burst_of(instant, fleet.evidence.concurrency))
+    wait_until(lambda: fleet.running(prefix), "a burst to start")
+    yield prefix
+    fleet.evidence.bursts.append((instant, repaired := fleet.now()))
+    while fleet.now() < repaired + TO_TAKE_OVER and names - {a.task for a in fleet.attempts()}:
+        time.sleep(0.1)
+
+
+def sigkill_in_a_burst(fleet):
+    with in_a_burst(fleet) as burst:
+        slot = fleet.freeze_during(burst)
+        fleet.stop(SIGKILL, slot)
+        fleet.start(slot)
+
+
+def sigstop_in_a_burst(fleet):
+    with in_a_burst(fleet) as burst:
+        slot = fleet.freeze_during(burst)
+        time.sleep(TTL + 1)
+        fleet.thaw(slot)
+
+
+def _restart_all_in_a_burst(fleet, how):
+    """The replicas that start next never saw the instant, so only the store can tell them."""
+    with in_a_burst(fleet), fleet.outage():
+        fleet.stop(how, *ALL)
+        fleet.start(*ALL)
+
+
+def sigkill_of_all_in_a_burst(fleet):
+    _restart_all_in_a_burst(fleet, SIGKILL)
+
+
+def sigterm_of_all_in_a_burst(fleet):
+    _restart_all_in_a_burst(fleet, SIGTERM)
+
+
+def clocks_a_day_ahead_in_a_burst(fleet):
+    with in_a_burst(fleet):
+        all_clocks_a_day_ahead(fleet)
 
 
 OF_PROCESSES = [
@@ -94,45 +166,18 @@ OF_PROCESSES = [
     all_replicas_down,
     rolling_deploy,
 ]
-
-
-@contextmanager
-def on_redis(folder):
-    with redis_server() as server, ExitStack() as stack:
-        proxies = [stack.enter_context(Proxy(server.port)) for _ in range(3)]
-        faults = [
-            partial(redis_restart, server),
-            partial(dropped_connections, proxies),
-            partial(one_replica_cut_off, proxies),
-        ]
-        yield [proxy.url for proxy in proxies], faults
-
-
-@contextmanager
-def on_sentinel(folder):
-    with redis_sentinels(replicas=2) as group:
-        faults = sentinel_failover_by_crash, sentinel_failover_by_command
-        yield [group.url] * 3, [partial(fault, group) for fault in faults]
-
-
-@contextmanager
-def on_sqlite(folder):
-    yield [str(folder / "cron.db")] * 3, []
-
-
-STAGES = {"redis": on_redis, "sentinel": on_sentinel, "sqlite": on_sqlite}
-
-
-def run(stage, folder, *, graphs, rounds=1, faults=OF_PROCESSES, switch_off=None, say=print):
-    """Put a fleet through `faults` and those of the stage's own store, and give the evidence."""
-    with (
-        STAGES[stage](folder) as (targets, store_faults),
-        Fleet(folder, targets, graphs, switch_off) as fleet,
-    ):
-        fleet.start(0, 1, 2)
-        fleet.wait_for_recovery()
-        for fault in (store_faults + faults) * rounds:
-            say(f"{time.time():.0f} {stage}: {getattr(fault, 'func', fault).__name__}")
-            fault(fleet)
-            fleet.wait_for_recovery()
-        return fleet.evidence()
+OF_CLOCKS = [
+    one_clock_a_day_ahead,
+    all_clocks_a_day_ahead,
+    one_clock_a_day_behind,
+    all_clocks_a_day_behind,
+    all_clocks_ten_seconds_behind,
+    one_clock_ten_seconds_ahead,
+]
+IN_BURSTS = [
+    sigkill_in_a_burst,
+    sigstop_in_a_burst,
+    sigkill_of_all_in_a_burst,
+    sigterm_of_all_in_a_burst,
+    clocks_a_day_ahead_in_a_burst,
+]

@@ -2,30 +2,38 @@
 
 import asyncio
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
+from contextlib import contextmanager
 
 from cronroute import CronHandler
-from tests.chaos.checker import Attempt, Evidence
-from tests.chaos.replica import TTL, open_store
+from tests.chaos.evidence import Attempt, Evidence, News
+from tests.chaos.released import REPOSITORY, released_environment
+from tests.chaos.replica import open_store
+from tests.chaos.workload import SKEW, SKEWS, TTL
 from tests.servers import wait_until
 
-SKEWS = (1, 1, -1)  # two race for every instant, and the third comes 2 s late
-CRASHES = ("broke off", "couldn't look for", "asyncio ERROR", "Exception ignored", "never awaited")
+ALL = tuple(range(len(SKEWS)))
 
 
 class Fleet:
-    def __init__(self, folder, targets, graphs, switch_off=None):
+    """A replica is known by its slot: 0, 1 or 2. Each slot has its own way to the store."""
+
+    def __init__(self, folder, targets, graphs, concurrency=None, switch_off=None):
         self.version = 1
-        self.processes = [None] * len(SKEWS)
-        self._folder, self._targets, self._graphs = folder, targets, graphs
-        self._switch_off = switch_off
-        self._attempts, self._ready, self._freezes, self._crashes = {}, set(), [], []
-        self._frozen_at = {}
+        self.is_released = False  # whether the replicas that start next run the released code
+        self.processes = [None] * len(ALL)
+        self._epoch = time.time() - time.monotonic()
+        self.evidence = Evidence(graphs, concurrency, began=self.now())
+        self._folder, self._targets, self._switch_off = folder, targets, switch_off
+        self._open_attempts, self._frozen_at = {}, {}
+        self._ready, self._orders_done = set(), set()
+        self._orders_given = 0
+        (folder / "orders.log").touch()
         self._log = (folder / "tasks.log").open("w+")
         self._unread = ""
 
@@ -38,28 +46,37 @@ class Fleet:
             process.wait()
         self._log.close()
 
+    def now(self):
+        return time.monotonic() + self._epoch
+
+    # Doing things to it.
+
     def start(self, *slots):
         for slot in slots:
             options = {
+                "folder": str(self._folder),
                 "target": self._targets[slot],
-                "log": self._log.name,
-                "version": self.version,
-                "graphs": self._graphs,
+                "epoch": self._epoch,
                 "skew": SKEWS[slot],
+                "version": self.version,
+                "graphs": self.evidence.graphs,
+                "concurrency": self.evidence.concurrency,
                 "switch_off": self._switch_off,
             }
+            environment = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
+            if self.is_released:
+                environment = released_environment(self._folder)
+            environment.pop("PYTHONDONTWRITEBYTECODE", None)  # it would slow every restart
             with (self._folder / f"replica{slot}.log").open("a") as output:
                 self.processes[slot] = subprocess.Popen(
-                    [sys.executable, "-m", "tests.chaos.replica", json.dumps(options)],
-                    cwd=Path(__file__).parents[2],
+                    [sys.executable, "-P", "-m", "tests.chaos.replica", json.dumps(options)],
+                    env=environment,
                     stderr=output,
                 )
-
-        def ready():
-            self._read_log()
-            return all(self.processes[slot].pid in self._ready for slot in slots)
-
-        wait_until(ready, "the replicas to start")
+        pids = self._pids(slots)
+        self.evidence.versions.update(dict.fromkeys(pids, self.version))
+        self._wait_for(lambda: self._ready >= set(pids), "the replicas to start")
+        assert all((pid in self.evidence.released) == self.is_released for pid in pids)
 
     def stop(self, how, *slots):
         for slot in slots:
@@ -69,21 +86,21 @@ class Fleet:
         for slot in slots:
             process = self.processes[slot]
             if process.wait(60) != (-how if how == signal.SIGKILL else 0):
-                self._crashes.append(f"replica {slot} ended with status {process.returncode}")
-            ended = time.monotonic()
-            for attempt in self._open(process.pid):
-                attempt.until = ended
+                self.evidence.bad_exits.append(f"replica {slot} ended with {process.returncode}")
+            for attempt in self.running(slot=slot):
+                attempt.until, attempt.was_killed = self.now(), True
+                del self._open_attempts[attempt.id]
 
-    def freeze_during(self, task):
+    def freeze_during(self, task, slots=ALL):
         """Freeze a replica while it runs a task whose name starts so, and give its slot."""
 
         def caught():
-            for slot, process in enumerate(self.processes):
-                if self._open(process.pid, task):
-                    self._frozen_at[slot] = time.monotonic()
-                    process.send_signal(signal.SIGSTOP)
-                    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
-                    if self._open(process.pid, task):
+            for slot in slots:
+                if self.running(task, slot):
+                    self._frozen_at[slot] = self.now()
+                    self.processes[slot].send_signal(signal.SIGSTOP)
+                    os.waitid(os.P_PID, self.processes[slot].pid, os.WSTOPPED)
+                    if self.running(task, slot):
                         return [slot]
                     self.thaw(slot)
             return None
@@ -91,19 +108,48 @@ class Fleet:
         return wait_until(caught, f"a replica to run {task}")[0]
 
     def thaw(self, slot):
-        self.processes[slot].send_signal(signal.SIGCONT)
-        self._freezes.append(
-            (self.processes[slot].pid, self._frozen_at.pop(slot), time.monotonic())
-        )
+        process = self.processes[slot]
+        process.send_signal(signal.SIGCONT)
+        self.evidence.freezes.append((process.pid, self._frozen_at.pop(slot), self.now()))
+
+    def set_clocks(self, jump, *slots):
+        """Put these replicas' clocks this many seconds off, or right again with 0."""
+        self._order(jump=jump, pids=self._pids(slots))
+
+    def add_burst(self):
+        """Give every replica many tasks that are due at one instant, soon. Returns the instant."""
+        instant = math.ceil(self.now() + SKEW + 1)
+        self._order(burst=instant)
+        return instant
+
+    def _order(self, **order):
+        self._orders_given += 1
+        with (self._folder / "orders.log").open("a") as orders:
+            print(json.dumps({"number": self._orders_given, **order}), file=orders)
+        for process in self.processes:
+            process.send_signal(signal.SIGUSR1)
+        receipts = {(pid, self._orders_given) for pid in self._pids(ALL)}
+        self._wait_for(lambda: receipts <= self._orders_done, f"the replicas to follow {order}")
+
+    @contextmanager
+    def outage(self):
+        """Inside this block no replica can be expected to work."""
+        began = self.now()
+        yield
+        self.evidence.outages.append((began, self.now()))
+
+    # Watching it.
 
     def wait_for_start(self, task):
-        """Wait for a new run of the task, and give the slot of its replica."""
-        now = time.monotonic()
-        (pid, *_) = wait_until(
-            lambda: [a.pid for a in self.attempts() if a.at > now and a.task == task],
-            f"{task} to start",
-        )
-        return [process.pid for process in self.processes].index(pid)
+        """Wait for a new run of the task, for an instant of true time. Gives its replica's slot."""
+        now, attempts = self.now(), self.attempts()
+        known = len(attempts)
+
+        def started():
+            new = [a for a in attempts[known:] if a.task == task and a.pid in self._pids(ALL)]
+            return [a.pid for a in new if now - 2 * TTL < a.instant < a.at + 2 * SKEW]
+
+        return self._pids(ALL).index(self._wait_for(started, f"{task} to start")[0])
 
     def wait_for_recovery(self):
         self.wait_for_start("left.0")
@@ -111,37 +157,51 @@ class Fleet:
 
     def attempts(self):
         self._read_log()
-        return self._attempts.values()
+        return self.evidence.attempts
+
+    def running(self, task="", slot=None):
+        """The attempts in progress whose task's name starts so."""
+        self._read_log()
+        pids = self._pids(ALL if slot is None else [slot])
+        return [
+            a for a in self._open_attempts.values() if a.pid in pids and a.task.startswith(task)
+        ]
+
+    def _pids(self, slots):
+        return [self.processes[slot].pid for slot in slots]
+
+    def _wait_for(self, condition, what):
+        return wait_until(lambda: self._read_log() or condition(), what)
 
     def _read_log(self):
         *lines, self._unread = (self._unread + self._log.read()).split("\n")
         for facts in map(json.loads, lines):
-            if "ready" in facts:
-                self._ready.add(facts["ready"])
-            elif "finished" in facts:
-                attempt = self._attempts[facts["id"]]
-                attempt.until, attempt.finished = facts["at"], facts["finished"]
-            else:
-                self._attempts[facts["id"]] = Attempt(**facts)
+            match facts.pop("kind"):
+                case "ready":
+                    self._ready.add(facts["pid"])
+                    if facts["is_released"]:
+                        self.evidence.released.add(facts["pid"])
+                case "done":
+                    self._orders_done.add((facts["pid"], facts["order"]))
+                case "start":
+                    self._open_attempts[facts["id"]] = attempt = Attempt(**facts)
+                    self.evidence.attempts.append(attempt)
+                case "end":
+                    attempt = self._open_attempts.pop(facts["id"])
+                    attempt.until, attempt.finished = facts["at"], facts["finished"]
+                case "news":
+                    self.evidence.news.append(News(**facts))
 
-    def _open(self, pid, task=""):
-        return [
-            attempt
-            for attempt in self.attempts()
-            if attempt.pid == pid
-            and attempt.until == float("inf")
-            and attempt.task.startswith(task)
-        ]
-
-    def evidence(self):
-        """Stop the replicas, and gather what they left."""
-        self.stop(signal.SIGTERM, *range(len(SKEWS)))
+    def finish(self):
+        """Stop the replicas, and complete the evidence with what they left."""
+        self.stop(signal.SIGTERM, *ALL)
+        evidence = self.evidence
+        evidence.ended = self.now() + SKEW
         handler = CronHandler(store=open_store(self._targets[0]))
-        expired = time.monotonic() + TTL + 1
-        while asyncio.run(handler.history(status="running")) and time.monotonic() < expired:
+        expired = self.now() + TTL + 1
+        while asyncio.run(handler.history(status="running")) and self.now() < expired:
             time.sleep(0.2)
+        evidence.history = asyncio.run(handler.history(limit=10**7))
         for log in self._folder.glob("replica*.log"):
-            lines = log.read_text().splitlines()
-            self._crashes += [line for line in lines if any(sign in line for sign in CRASHES)]
-        history = asyncio.run(handler.history(limit=10**7))
-        return Evidence(self._graphs, list(self.attempts()), history, self._freezes, self._crashes)
+            evidence.logs += log.read_text().splitlines()
+        return evidence

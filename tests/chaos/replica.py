@@ -1,4 +1,7 @@
-"""One replica: `handler.serve()` until SIGTERM. Its tasks write a log that no store has touched."""
+"""One replica: `handler.serve()` until SIGTERM. It writes a log that no store has touched.
+
+The released version runs this file too.
+"""
 
 import asyncio
 import json
@@ -8,35 +11,34 @@ import signal
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from uuid import uuid4
 
-from cronroute import CronHandler, Task, with_lock
-from cronroute.stores import RedisStore, SQLiteStore
+import cronroute
+from cronroute import CronHandler, LockLost, Task, stores, with_error_reporting, with_lock
+from tests.chaos.workload import (
+    BURST_TASK,
+    FOLLOWER,
+    GRACE,
+    SLOW,
+    STORED,
+    TTL,
+    burst_of,
+    graph_of,
+    name_of,
+    yearly_at,
+)
 
-TTL = 3
-GRACE = 1
-SLOW = 4.5  # seconds: longer than the lease, and than the gap between its instants
-
-
-def graph_of(version, graphs):
-    """Each task's dependencies and duration. Every version has an `enrich` task of its own."""
-    tasks = {"slow": ([], SLOW)}
-    for n in range(graphs):
-        left, right, enrich, join = (
-            f"{x}.{n}" for x in ("left", "right", f"enrich{version}", "join")
-        )
-        tasks[left] = [], 0.1
-        tasks[right] = [], 0.3
-        tasks[enrich] = [left], 0.1
-        tasks[join] = [right, enrich], 0.1
-        tasks[f"publish.{n}"] = [join], 0.05
-    return tasks
+KEEP = 100_000
+BAD_NEWS = ("lost", "missed", "cancelled")
 
 
 def open_store(target):
-    if "://" in target:
-        return RedisStore(target, namespace="chaos", keep=100_000)
-    return SQLiteStore(target, keep=100_000)
+    if target.startswith("redis"):
+        return stores.RedisStore(target, namespace="chaos", keep=KEEP)
+    if target.startswith("postgresql"):
+        return stores.PostgresStore(target, namespace="chaos", keep=KEEP)
+    return stores.SQLiteStore(target, keep=KEEP)
 
 
 class Blinded:
@@ -57,56 +59,120 @@ class Blinded:
         return await self._store.write([c._replace(expect=visible(c.expect)) for c in changes])
 
 
-async def serve(target, log, version, graphs, switch_off):
-    file = os.open(log, os.O_WRONLY | os.O_APPEND)
+class Replica(logging.Handler):
+    def __init__(self, *, folder, target, epoch, skew, version, graphs, concurrency, switch_off):
+        super().__init__(logging.WARNING)
+        self._log = os.open(Path(folder) / "tasks.log", os.O_WRONLY | os.O_APPEND)
+        self._orders = (Path(folder) / "orders.log").open()
+        self._epoch, self._version, self._concurrency = epoch, version, concurrency
+        self._tasks = graph_of(version, graphs)
+        self._jump = 0
+        time.time = lambda: self.true_time() + skew + self._jump
 
-    def note(**facts):
-        # The monotonic clock is the same in every process, and isn't skewed.
-        os.write(file, json.dumps({"at": time.monotonic(), **facts}).encode() + b"\n")
+        store = open_store(target)
+        if switch_off:
+            store = Blinded(store, {"claim": "runs:", "lease": "/lease"}[switch_off])
+        middleware = [with_error_reporting(self.report), with_lock(store, ttl=TTL)]
+        self.handler = CronHandler(store=store, middleware=middleware, concurrency=concurrency)
+        self.is_released = "released" in Path(cronroute.__file__).parts[-3:]
+        for name, (after, _) in self._tasks.items():
+            function = self.slow if name == "slow" else self.step
+            self.add(name, function, None if after else "* * * * * *", after=after)
+        if not self.is_released:
+            self.add(STORED, self.on_stored_schedule, None)
+            self.add(FOLLOWER, self.on_stored_schedule, None, after=[STORED])
+
+    def add(self, name, function, schedule, **options):
+        if not self.is_released:
+            options["keep_result"] = True
+        self.handler.add(name, Task(function, schedule, **options))
+
+    def true_time(self):
+        """The monotonic clock is the same in every process, and nothing sets it."""
+        return time.monotonic() + self._epoch
+
+    def note(self, kind, **facts):
+        line = json.dumps({"kind": kind, "at": self.true_time(), "pid": os.getpid(), **facts})
+        os.write(self._log, line.encode() + b"\n")
+
+    # The tasks.
 
     @contextmanager
-    def logged(ctx):
+    def logged(self, ctx, **facts):
         run, instant = uuid4().hex, int(ctx.scheduled_at.timestamp())
-        facts = {"task": ctx.task, "instant": instant, "token": ctx.lease.token}
-        note(id=run, pid=os.getpid(), version=version, inputs=dict(ctx.results), **facts)
+        facts |= {"task": _name(ctx), "instant": instant, "token": ctx.lease.token}
+        self.note("start", id=run, version=self._version, inputs=dict(ctx.results), **facts)
         finished = False
         try:
             yield run
             finished = True
         finally:
-            note(id=run, finished=finished)
+            self.note("end", id=run, finished=finished)
 
-    async def step(ctx):
-        with logged(ctx) as run:
-            await asyncio.sleep(tasks[ctx.task][1])
+    async def step(self, ctx):
+        with self.logged(ctx) as run:
+            await asyncio.sleep(self._tasks.get(ctx.task, ([], BURST_TASK))[1])
             return run
 
-    def slow(ctx):
-        with logged(ctx) as run:
+    async def on_stored_schedule(self, ctx):
+        with self.logged(ctx, edit=ctx.trigger.payload["edit"]) as run:
+            await asyncio.sleep(ctx.trigger.payload["seconds"] if ctx.task == STORED else 0.05)
+            return run
+
+    def slow(self, ctx):
+        with self.logged(ctx) as run:
             if ctx.cancelled.wait(SLOW):
                 raise InterruptedError
             return run
 
-    store = open_store(target)
-    if switch_off:
-        store = Blinded(store, {"claim": "runs:", "lease": "/lease"}[switch_off])
-    handler = CronHandler(store=store, middleware=[with_lock(store, ttl=TTL)])
-    tasks = graph_of(version, graphs)
-    for name, (after, _) in tasks.items():
-        schedule = None if after else "* * * * * *"
-        handler.add(
-            name, Task(slow if name == "slow" else step, schedule, after=after, keep_result=True)
-        )
-    serving = asyncio.create_task(handler.serve(grace=GRACE))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
-    note(ready=os.getpid())
-    with suppress(asyncio.CancelledError):
-        await serving
+    # What an operator would hear.
+
+    async def report(self, error, ctx):
+        if isinstance(error, LockLost):
+            self.note_news("reporter", ctx, "lost")
+        elif run := getattr(error, "run", None):
+            self.note_news("reporter", run, run.status, error.count)
+
+    def emit(self, record):
+        if (run := getattr(record, "run", None)) is None:
+            return
+        if isinstance(run.error, LockLost):
+            self.note_news("log", run, "lost")
+        elif run.status in BAD_NEWS and isinstance(record.args[0], Exception):
+            self.note_news("log", run, run.status, record.args[0].count)
+
+    def note_news(self, channel, about, status, count=1):
+        facts = {"task": _name(about), "instant": int(about.scheduled_at.timestamp())}
+        self.note("news", channel=channel, status=status, count=count, **facts)
+
+    # Serving.
+
+    def follow_orders(self):
+        for order in map(json.loads, self._orders.readlines()):
+            if "burst" in order:
+                for name in burst_of(order["burst"], self._concurrency):
+                    self.add(name, self.step, yearly_at(order["burst"]))
+            elif os.getpid() in order["pids"]:
+                self._jump = order["jump"]
+            self.note("done", order=order["number"])
+
+    async def serve(self):
+        self.follow_orders()
+        serving = asyncio.create_task(self.handler.serve(grace=GRACE))
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, serving.cancel)
+        loop.add_signal_handler(signal.SIGUSR1, self.follow_orders)
+        self.note("ready", is_released=self.is_released)
+        with suppress(asyncio.CancelledError):
+            await serving
+
+
+def _name(run_or_ctx):
+    return name_of(run_or_ctx.task, getattr(run_or_ctx, "schedule_id", None))
 
 
 if __name__ == "__main__":
-    options = json.loads(sys.argv[1])
-    skew, true_time = options.pop("skew"), time.time
-    time.time = lambda: true_time() + skew
-    logging.basicConfig(format="%(asctime)s %(name)s %(levelname)s %(message)s")
-    asyncio.run(serve(**options))
+    replica = Replica(**json.loads(sys.argv[1]))
+    logging.basicConfig(format="%(created).3f %(process)d %(name)s %(levelname)s %(message)s")
+    logging.getLogger("cronroute").addHandler(replica)
+    asyncio.run(replica.serve())

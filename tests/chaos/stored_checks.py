@@ -1,0 +1,103 @@
+"""The checks that only stored schedules need: each run against the edits that came before it."""
+
+import math
+
+from tests.chaos.workload import FOLLOWER, SKEW, SLACK, STORED, TO_TAKE_OVER, TTL, name_of
+
+TO_TAKE_HOLD = 2  # a change holds for instants this many seconds after it
+
+
+def superseded(evidence):
+    """Runs of a schedule that had been edited, paused or deleted, or wasn't there yet."""
+    for attempt in evidence.attempts:
+        if attempt.task.startswith(STORED) and (why := _why_not_due(evidence, attempt)):
+            yield f"{attempt} ran, though {why}"
+
+
+def _why_not_due(evidence, attempt):
+    put = evidence.edits[attempt.edit]
+    edits = evidence.edits_of(attempt.task)
+    if put not in edits or not put.matches(attempt.instant):
+        return "that is no instant of its schedule"
+    if attempt.instant <= math.floor(_since(edits, put)) and not put.once:
+        return "that is before it was put"
+    # A clock that is far ahead takes an instant long before it comes, under the edits made so far.
+    is_early = attempt.instant > attempt.at + SKEW + 1
+    claimed = attempt.at - TTL if is_early else attempt.instant
+    for later in edits[edits.index(put) + 1 :]:
+        if later.kind in ("put", "delete") and claimed >= later.ended + TO_TAKE_HOLD:
+            return f"a {later.kind} had replaced it"
+    if is_paused(edits, claimed) and is_paused(edits, min(attempt.instant, attempt.at + SKEW)):
+        return "it was paused"
+    return None
+
+
+def _since(edits, put):
+    """When it got this schedule. A put that changes only the payload leaves its instants be."""
+    since = put.began
+    for earlier in reversed(edits[: edits.index(put)]):
+        if earlier.kind == "delete" or (earlier.kind == "put" and earlier.timing != put.timing):
+            break
+        if earlier.kind == "put":
+            since = earlier.began
+    return since
+
+
+def pauses(edits):
+    """Each pause, and the resume or delete that ended it, if any."""
+    for place, edit in enumerate(edits):
+        if edit.kind == "pause":
+            yield edit, next((e for e in edits[place:] if e.kind in ("resume", "delete")), None)
+
+
+def is_paused(edits, instant):
+    return any(
+        pause.ended + TO_TAKE_HOLD <= instant < (end.began if end else math.inf)
+        for pause, end in pauses(edits)
+    )
+
+
+def due(evidence):
+    """The instants that a stored schedule surely had, and that replicas had the time to take."""
+    for id in {edit.id for edit in evidence.edits}:
+        edits = evidence.edits_of(name_of(STORED, id))
+        for place, edit in enumerate(edits):
+            puts = [each for each in edits[: place + 1] if each.kind in ("put", "delete")]
+            may_be_paused = any(
+                pause.began <= edit.began < (end.began if end else math.inf)
+                for pause, end in pauses(edits)
+            )
+            if puts[-1].kind == "delete" or may_be_paused:
+                continue
+            until = edits[place + 1].began if edits[place + 1 :] else evidence.ended - 2 * SKEW
+            for instant in range(math.ceil(edit.ended + TO_TAKE_HOLD), math.floor(until)):
+                # Nothing is owed for an instant whose schedule changed before anyone could take it.
+                if puts[-1].matches(instant) and evidence.deadline(instant, SKEW + SLACK) < until:
+                    yield from ((name_of(task, id), instant) for task in (STORED, FOLLOWER))
+
+
+def missed_in_a_pause(evidence):
+    for (task, instant), run in evidence.records.items():
+        edits = evidence.edits_of(task)
+        if run.status == "missed" and instant < evidence.ended and is_paused(edits, instant):
+            # A clock that is ahead counts an instant as missed before it comes.
+            written_by = [
+                news.at
+                for news in evidence.news
+                if (news.task, news.status) == (task, "missed")
+                and news.at < instant <= news.instant < evidence.ended
+            ]
+            if all(is_paused(edits, at) for at in written_by):
+                yield f"{task} at {instant} is recorded as missed, though it was paused"
+
+
+def was_deleted(evidence, task, after, before):
+    return any(
+        edit.kind == "delete" and edit.ended > after and edit.began < before
+        for edit in evidence.edits_of(task)
+    )
+
+
+def went_with_its_schedule(evidence, task, at):
+    """Deleting a schedule deletes its records, before they may have been settled or announced."""
+    return was_deleted(evidence, task, at - 2 * SKEW, evidence.deadline(at + SKEW, TO_TAKE_OVER))
