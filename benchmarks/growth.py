@@ -6,13 +6,14 @@ import threading
 import tracemalloc
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from random import Random
 
 import psutil
 
 from benchmarks.inputs import expressions
-from benchmarks.measure import Row, race, ready
+from benchmarks.measure import Row, race
 from benchmarks.ticks import flat, noop, sync_noop, ticking
 from cronroute import CronHandler, Task, Tick, next_run
 from cronroute.stores import RedisStore
@@ -51,12 +52,20 @@ def _growth(work: str, tenth: Callable[[], object]) -> Iterator[Row]:
 
 
 def rows(chance: Random) -> Iterator[Row]:
-    distinct = list(islice(expressions(chance), 100_000))
-    for label, pool in (("500 schedules", distinct[:500] * 200), ("all different", distinct)):
-        for size in (10_000, 100_000):
-            work = f"building {size:,} tasks, {label}"
-            yield race(work, ready(lambda texts=pool[:size]: _build(texts)), rounds=2)
-        yield Row(f"memory per task, {label}", _bytes_per_task(pool), unit="bytes")
+    unseen = expressions(chance)
+    common = list(islice(unseen, 500))
+    kinds: dict[str, Callable[[int], list[str]]] = {
+        "500 schedules": lambda size: common * (size // 500),
+        "all different": lambda size: list(islice(unseen, size)),  # so none is in a cache
+    }
+    for label, texts_for in kinds.items():
+        small, large = (
+            race("", lambda n=size, f=texts_for: partial(_build, f(n)), per=size, rounds=3).ours
+            for size in (10_000, 100_000)
+        )
+        work = f"building one task of 100,000, {label}"
+        yield Row(work, large, {"one of 10,000": small}, target=0.77)
+        yield Row(f"memory per task, {label}", _bytes_per_task(texts_for(100_000)), unit="bytes")
 
     texts = (
         f"{s} {m} {h} {d} * *"

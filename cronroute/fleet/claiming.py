@@ -310,7 +310,8 @@ class ClaimingInstant(GroupClaim):
             progress.count_as_caught_up(change)
         if claim.node.coalesce or claim.rows.schedule:  # else the backlog decides what is left
             at = int(self.request.occurrence.at)
-            before = declared(claim.node).timing.latest(at - 1) if is_caught_up else None
+            tally, timing = progress.state.missed, declared(claim.node).timing
+            before = timing.latest(at - 1) if is_caught_up and tally and tally.last == at else None
             progress.hand_over_missed(change, self.session, before)
 
     def after_commit(self) -> bool:

@@ -256,7 +256,10 @@ class Progress:
         """The instant `at` is running after all."""
         tally = self.state.missed
         if tally and tally.first <= self._at <= tally.last:
-            self._set_tally(change, tally._replace(total=tally.total - 1))
+            first, last, total = tally
+            if total == 2 and self._at in (first, last):  # so the one that is left is known
+                first = last = first + last - self._at
+            self._set_tally(change, Tally(first, last, total - 1))
 
     def hand_over_missed(
         self, change: Change, session: Session, instant: int | None = None
