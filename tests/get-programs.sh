@@ -11,11 +11,13 @@ has() {
 
 # Debian keeps PostgreSQL's programs off PATH, and nginx and PgBouncer off a user's PATH.
 installed() (
-    for folder in "$PWD/.tools/bin" /usr/sbin /usr/lib/postgresql/*/bin; do
+    PATH="$PWD/.tools/bin:$PATH"
+    for folder in /usr/sbin /usr/lib/postgresql/*/bin; do
         PATH="$PATH:$folder"
     done
     case $1 in
         python3-venv) python3 -c "import ensurepip" 2>/dev/null ;;
+        python3.*) "$1" --version >/dev/null 2>&1 ;; # pyenv has shims for Pythons that it won't run
         *) has "$1" ;;
     esac
 )
