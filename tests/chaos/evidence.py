@@ -74,6 +74,7 @@ class Evidence:
     freezes: list = field(default_factory=list)  # (pid, from, until)
     outages: list = field(default_factory=list)  # (from, until), with no replica able to work
     bursts: list = field(default_factory=list)  # (instant, when the fault in it was repaired)
+    jumps: list = field(default_factory=list)  # (from, the time it reached), by under a minute
     edits: list = field(default_factory=list)
     wipe: tuple | None = None  # (from, until)
     began: float = -math.inf
@@ -109,6 +110,10 @@ class Evidence:
     def edits_of(self, task):
         """Those of the stored schedule in this name, if it has one."""
         return self._edits.get(task.partition("/")[2], [])
+
+    def was_jumped_over(self, task, instant):
+        """Whether a clock that was slightly ahead has moved a stored schedule past this instant."""
+        return "/" in task and any(start < instant <= end for start, end in self.jumps)
 
     def deadline(self, start, allowed):
         """When `allowed` seconds from `start` are up. It starts again after each outage."""

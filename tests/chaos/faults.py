@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from signal import SIGKILL, SIGTERM
 
 from tests.chaos.fleet import ALL
-from tests.chaos.workload import TO_TAKE_OVER, TTL, burst_of
+from tests.chaos.workload import SKEW, TO_TAKE_OVER, TTL, burst_of
 from tests.servers import wait_until
 
 A_DAY = 86400
@@ -106,7 +106,9 @@ def all_clocks_ten_seconds_behind(fleet):
 
 
 def one_clock_ten_seconds_ahead(fleet):
+    began = fleet.now()
     _wrong_clocks(fleet, 10, 0)
+    fleet.evidence.jumps.append((began, fleet.now() + SKEW + 10))
     time.sleep(10)  # until true time has passed the instants that it took
 
 

@@ -295,6 +295,15 @@ def test_a_paused_schedule_misses_nothing(stored):
     assert kinds(stored) == ["untrue record"]
 
 
+@pytest.mark.parametrize(("jumps", "expected"), [([], ["stalled"]), ([(21, 35)], [])])
+def test_a_schedule_may_wait_only_for_a_clock_that_has_jumped_over_it(stored, jumps, expected):
+    for instant in range(22, 38, 2):
+        undo_run(stored, "stored/a", instant, "skipped")
+        undo_run(stored, "follower/a", instant, "skipped")
+    stored.jumps = jumps
+    assert kinds(stored) == expected
+
+
 def test_a_one_off_must_run(evidence):
     evidence.edits = [Edit("b", "put", 9.1, 9.2, once=SECONDS - 5)]
     assert kinds(evidence) == ["never started"]
