@@ -6,6 +6,8 @@ PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.15
 export PATH := $(abspath $(VENV))/bin:$(CURDIR)/.tools/bin:$(PATH)
 # Many tests start a Python, and without this each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
+# The tests start hundreds of Pythons, and each would compile all that it imports again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python
 WORKERS := tests/hosts/workers
@@ -17,7 +19,7 @@ demo: $(VENV)/.installed
 
 # The linters, and every test that needs no server, browser or npm.
 check: lint
-	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal -m "not programs"
+	$(BIN)/pytest --quiet --numprocesses 4 --dist worksteal -m "not programs"
 
 # Everything but Valkey, which some systems have no package of. It installs what is missing.
 test: lint programs $(WORKERS)/node_modules

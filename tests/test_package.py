@@ -110,6 +110,7 @@ FIRST_USE = """
 """
 
 
+@pytest.mark.programs
 @pytest.mark.parametrize("how", ["wheel", "git"])
 def test_it_installs_with_no_extras_and_runs_the_tutorial(how, tmp_path):
     uv = [sys.executable, "-m", "uv"]

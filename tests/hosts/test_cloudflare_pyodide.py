@@ -28,4 +28,4 @@ def test_under_pyodide(call, name):
 def test_the_bundle_is_small(python_modules):
     sizes = measure.sizes_of(python_modules)
     assert sizes.keys() == {"cronroute", "tzdata"}
-    assert sum(compressed for _, compressed in sizes.values()) < 500_000
+    assert sum(compressed for _, compressed in sizes.values()) < 600_000

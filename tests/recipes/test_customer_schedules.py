@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 import httpx
+import pytest
 from playwright.sync_api import expect
 
 from tests.hosts.web.support import chromium
@@ -63,6 +64,7 @@ def runs_once_per_instant(folder, **settings):
     assert all(len(sent(name)) == len(set(sent(name))) for name in names)
 
 
+@pytest.mark.programs
 def test_three_workers_on_sqlite(tmp_path):
     runs_once_per_instant(tmp_path)
     assert (tmp_path / "schedules.db").exists()

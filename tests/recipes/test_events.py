@@ -10,6 +10,8 @@ import threading
 from contextlib import closing, contextmanager, suppress
 from socketserver import BaseRequestHandler, TCPServer
 
+import pytest
+
 from tests.servers import HOST, free_port, wait_until
 
 
@@ -121,6 +123,7 @@ def tls_in_front_of(port, folder):
             server.shutdown()
 
 
+@pytest.mark.programs
 def test_a_mailbox_on_a_real_imap_server(sh):
     add_fragile_task(sh, "imap_mailbox", "mail", "ctx.trigger.payload['subject']")
     sh(

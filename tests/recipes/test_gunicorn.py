@@ -118,6 +118,7 @@ def test_a_server_started_before_the_fork_stays_in_the_master_and_says_so(site):
     assert site.master.text().count("forked after serve_in_thread()") == 1
 
 
+@pytest.mark.programs
 def test_flask_tasks_have_an_app_context(sh):
     sh("cp flask_site/* . && sed -i 's|\\*/5 \\*|* * *|' app.py")
     server = sh.start(

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import pytest
 from PIL import Image
 
 from tests.hosts.web.support import BEARER, TOKEN
@@ -55,6 +56,7 @@ def test_the_demo(tmp_path):
     assert any("502" in (run["reason"] or "") for run in found)
 
 
+@pytest.mark.programs
 def test_the_screenshot_can_be_made_again(tmp_path):
     path = tmp_path / "page.png"
     subprocess.run([sys.executable, "-m", "tests.hosts.web.screenshot", path], cwd=ROOT, check=True)
