@@ -5,10 +5,11 @@ import json
 import math
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from cronroute import CronHandler
 from tests.chaos.evidence import Attempt, Evidence, News
@@ -100,12 +101,23 @@ class Fleet:
                     self._frozen_at[slot] = self.now()
                     self.processes[slot].send_signal(signal.SIGSTOP)
                     os.waitid(os.P_PID, self.processes[slot].pid, os.WSTOPPED)
-                    if self.running(task, slot):
+                    if self.running(task, slot) and not self._is_sqlite_locked():
                         return [slot]
                     self.thaw(slot)
             return None
 
         return wait_until(caught, f"a replica to run {task}")[0]
+
+    def _is_sqlite_locked(self):
+        """A process that is frozen in the middle of a write holds up all others until it wakes."""
+        if "://" in self._targets[0]:
+            return False
+        with closing(sqlite3.connect(self._targets[0], timeout=0.5)) as database:
+            try:
+                database.execute("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError:
+                return True
+        return False
 
     def thaw(self, slot):
         process = self.processes[slot]

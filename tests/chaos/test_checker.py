@@ -304,6 +304,16 @@ def test_a_schedule_may_wait_only_for_a_clock_that_has_jumped_over_it(stored, ju
     assert kinds(stored) == expected
 
 
+@pytest.mark.parametrize(
+    ("jumps", "expected"),
+    [([(8, 20)], []), ([(10, 20)], ["no record"]), ([(8, 12)], ["no record"])],
+)
+def test_only_a_put_behind_a_fast_clock_may_leave_no_record(stored, jumps, expected):
+    undo_run(stored, "follower/a", 14)
+    stored.jumps = jumps
+    assert kinds(stored) == expected
+
+
 def test_a_one_off_must_run(evidence):
     evidence.edits = [Edit("b", "put", 9.1, 9.2, once=SECONDS - 5)]
     assert kinds(evidence) == ["never started"]
