@@ -161,12 +161,18 @@ class SentinelSet:
         """Replace the master: kill it, or ask a sentinel to while it still takes writes."""
         self.settle()
         old = self.master()
+        asked = self.sentinels[-1].client
+
+        def has_new_master():
+            view = asked.sentinel_master(self.service)
+            is_idle = view["port"] == old.port and "failover_in_progress" not in view["flags"]
+            if is_idle and not kill:  # a busy machine may make it give up, so we ask again
+                asked.execute_command("SENTINEL", "FAILOVER", self.service)
+            return self.master() is not old
+
         if kill:
             old.stop()
-        else:
-            ask = self.sentinels[-1].client.execute_command
-            wait_until(lambda: ask("SENTINEL", "FAILOVER", self.service), "a failover to start")
-        wait_until(lambda: self.master() is not old, "a new master")
+        wait_until(has_new_master, "a new master")
         return old
 
 

@@ -168,7 +168,7 @@ class ClaimingInstant(GroupClaim):
 
     def _standing(self, record: Record | None, progress: Progress, instant: int) -> Standing:
         if record is None:
-            is_too_old = instant <= progress.floor and progress.is_too_old
+            is_too_old = progress.is_too_old
             if not is_too_old and progress.claimed <= instant:
                 return _UNCLAIMED
             return Standing(None, None, None, is_too_old, progress.claimed > instant)

@@ -278,6 +278,7 @@ class State(NamedTuple):
     noticed: tuple[str, int] | None = None  # when health() first saw a schedule that nobody serves
     due: int | None = None  # a stored schedule's entry in the index
     followers: tuple[str, ...] = ()  # the tasks that have run after that schedule
+    ran: tuple[int, ...] = ()  # instants that ran for a deleted schedule with the same id
 
 
 @lru_cache(256)
@@ -291,6 +292,7 @@ def read_state(row: str | None) -> State:
         paused_upstream=tuple(state.paused_upstream),
         noticed=state.noticed and (state.noticed[0], state.noticed[1]),
         followers=tuple(state.followers),
+        ran=tuple(state.ran),
     )
 
 

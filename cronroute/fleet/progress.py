@@ -188,6 +188,8 @@ class Progress:
     def is_too_old(self) -> bool:
         """Whether `at` may have had a record that has been dropped."""
         bookmark = self._bookmark
+        if self._at in self.state.ran:
+            return True
         return self._at <= self.floor and not (bookmark and bookmark.seen < self._at)
 
     def advance(

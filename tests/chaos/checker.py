@@ -173,7 +173,7 @@ def _stalled(evidence):
         for stretch in stretches([at for _, at in keys], LONGEST_STEP):
             waiting_since = stretch[0]
             for second in range(stretch[0], stretch[-1] + 1):
-                if second in started or evidence.was_jumped_over(task, second):
+                if second in started:
                     waiting_since = second
                 elif second > evidence.deadline(waiting_since, TO_TAKE_OVER):
                     yield f"{task} was due, and didn't start from {waiting_since} to {second}"

@@ -111,10 +111,6 @@ class Evidence:
         """Those of the stored schedule in this name, if it has one."""
         return self._edits.get(task.partition("/")[2], [])
 
-    def was_jumped_over(self, task, instant):
-        """Whether a clock that was slightly ahead has moved a stored schedule past this instant."""
-        return "/" in task and any(start < instant <= end for start, end in self.jumps)
-
     def deadline(self, start, allowed):
         """When `allowed` seconds from `start` are up. It starts again after each outage."""
         for began, ended in sorted(self.outages):

@@ -71,16 +71,9 @@ def due(evidence):
                 continue
             until = edits[place + 1].began if edits[place + 1 :] else evidence.ended - 2 * SKEW
             for instant in range(math.ceil(edit.ended + TO_TAKE_HOLD), math.floor(until)):
-                if _was_put_under_a_fast_clock(evidence, puts[-1], instant):
-                    continue
                 # Nothing is owed for an instant whose schedule changed before anyone could take it.
                 if puts[-1].matches(instant) and evidence.deadline(instant, SKEW + SLACK) < until:
                     yield from ((name_of(task, id), instant) for task in (STORED, FOLLOWER))
-
-
-def _was_put_under_a_fast_clock(evidence, put, instant):
-    """The manual says that such an instant neither runs nor gets a record."""
-    return any(start < put.ended < instant <= end for start, end in evidence.jumps)
 
 
 def missed_in_a_pause(evidence):

@@ -295,23 +295,18 @@ def test_a_paused_schedule_misses_nothing(stored):
     assert kinds(stored) == ["untrue record"]
 
 
-@pytest.mark.parametrize(("jumps", "expected"), [([], ["stalled"]), ([(21, 35)], [])])
-def test_a_schedule_may_wait_only_for_a_clock_that_has_jumped_over_it(stored, jumps, expected):
+def test_a_schedule_may_not_stall_even_behind_a_fast_clock(stored):
     for instant in range(22, 38, 2):
         undo_run(stored, "stored/a", instant, "skipped")
         undo_run(stored, "follower/a", instant, "skipped")
-    stored.jumps = jumps
-    assert kinds(stored) == expected
+    stored.jumps = [(21, 35)]
+    assert kinds(stored) == ["stalled"]
 
 
-@pytest.mark.parametrize(
-    ("jumps", "expected"),
-    [([(8, 20)], []), ([(10, 20)], ["no record"]), ([(8, 12)], ["no record"])],
-)
-def test_only_a_put_behind_a_fast_clock_may_leave_no_record(stored, jumps, expected):
+def test_a_put_behind_a_fast_clock_must_leave_records(stored):
     undo_run(stored, "follower/a", 14)
-    stored.jumps = jumps
-    assert kinds(stored) == expected
+    stored.jumps = [(8, 20)]
+    assert kinds(stored) == ["no record"]
 
 
 def test_a_one_off_must_run(evidence):

@@ -42,6 +42,7 @@ from cronroute.stores.source import resolve_store
 
 KEEP_ENDED = 7 * 86400  # seconds for which a schedule with no run left stays in the store
 MOST_RECORDS = 50 * SCHEDULE_KEEP  # far more than one schedule ever has
+MOST_NAMED = 2 * SCHEDULE_KEEP  # instants in a tombstone. Its floor stands for older ones.
 
 
 def putting_schedule(checked: Checked, followers: tuple[str, ...], change: Change) -> Steps[None]:
@@ -54,7 +55,8 @@ def putting_schedule(checked: Checked, followers: tuple[str, ...], change: Chang
             change.put[rows.definition] = str(new._replace(since=old.since))
         return
     change.put[rows.definition] = str(new)
-    state = read_state(state_row) if state_row else State(born=new.since, followers=followers)
+    state = read_state(state_row) if state_row else State(born=new.since)
+    state = state if old else state._replace(followers=followers)
     now = math.floor(clock().time())
     state = move_entry(change, rows, state, schedule, new.since)
     # A one-off that is already due may be older than a pause that ended before it was put.
@@ -106,14 +108,14 @@ def _deleting_runs(task: TaskRows, catch_up: float, change: Change) -> Steps[Non
     runs = yield whole_folder(task.runs, MOST_RECORDS)
     reruns = yield whole_folder(task.reruns, MOST_RECORDS)
     change.put.update((key, None) for key, _ in runs + reruns)
-    has_run, (token, holder, _) = [read_head(head).floor], read_lease(lease)
+    has_run, (token, holder, _) = list(read_state(state).ran), read_lease(lease)
     for key, row in runs:
         change.expect[key], record = row, Record.read(row)
         if record.queued:  # it will now never start, so a new schedule may have its instant
             holder = "" if holder == record.owner else holder
         elif record.standing not in (Status.MISSED, Status.SKIPPED) or record.is_placeholder:
             has_run.append(int(name_in_folder(key)))
-    _leave_tombstone(change, task, has_run, read_state(state), catch_up)
+    _leave_tombstone(change, task, read_head(head).floor, has_run, read_state(state), catch_up)
     if holder:
         change.put[task.lease], change.ttl[task.lease] = lease, FREE_ROW_TTL
     elif (ttl := token / 1e6 + CLOCK_SKEW - clock().time()) > 0:
@@ -122,23 +124,28 @@ def _deleting_runs(task: TaskRows, catch_up: float, change: Change) -> Steps[Non
 
 
 def _leave_tombstone(
-    change: Change, task: TaskRows, has_run: list[int], state: State, catch_up: float
+    change: Change, task: TaskRows, floor: int, has_run: list[int], state: State, catch_up: float
 ) -> None:
-    """For as long as a new schedule could catch up on these instants, keep it from doing so."""
-    latest, now = max(has_run), clock().time()
+    """For as long as a new schedule could catch up on these instants, keep it from doing so.
+
+    They are named one by one, as a new schedule may have other instants between them.
+    """
+    latest, now = max([floor, *has_run]), clock().time()
     ttl = min(latest + CLOCK_SKEW - now, KEEP_ENDED) + catch_up
     if ttl <= 0:
         return
-    change.put[task.head], change.ttl[task.head] = (
-        write_head(latest, latest, latest, 0, NOBODY),
-        ttl,
-    )
+    has_run = sorted(at for at in set(has_run) if at > floor)
+    floor = max([floor, *has_run[:-MOST_NAMED]])
+    left = State(born=state.born, ran=tuple(has_run[-MOST_NAMED:]))
     if latest > (horizon := now + CLOCK_SKEW):  # a wrong clock ran it: keep the time between free
-        marks = [*has_run, *(at for each in state.bookmarks for at in (each.claimed, each.until))]
+        marks = [floor, *has_run]
+        marks += (at for each in state.bookmarks for at in (each.claimed, each.until))
         before = max((at for at in marks if at <= horizon), default=NEVER)
         bookmark = Bookmark(before, before, min(at for at in marks if at > horizon))
-        change.put[task.state] = write_state(State(born=state.born, bookmarks=(bookmark,)))
-        change.ttl[task.state] = ttl
+        left = left._replace(bookmarks=(bookmark,))
+    change.put[task.head] = write_head(latest, latest, floor, 0, NOBODY)
+    change.put[task.state] = write_state(left)
+    change.ttl[task.head] = change.ttl[task.state] = ttl
 
 
 def removing(entry: Entry, row: str | None, nodes: Sequence[Node], change: Change) -> Steps[None]:

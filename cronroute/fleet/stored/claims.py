@@ -84,11 +84,11 @@ class Due(NamedTuple):
         """Drop the entry, and list the schedule under its first instant after `after`."""
         rows, key = self.entry.rows, declared(self.target.node).rows.state
         state = read_state(change.put.get(key) or change.expect.get(key) or (yield [key])[0])
-        is_far_behind = state.due is not None and after - state.due > CLOCK_SKEW
         change.put[self.entry.key] = None
-        if is_far_behind:  # if the clock is wrong, this is how the true time finds it again
+        # If the clock is wrong, this is how the true time finds the instants that are skipped.
+        if state.due is not None and (skipped := after - state.due) > 0:
             change.put[rows.leapt(self.now)] = LOOK
-            change.ttl[rows.leapt(self.now)] = LEAP_TTL
+            change.ttl[rows.leapt(self.now)] = LEAP_TTL if skipped > CLOCK_SKEW else 2 * CLOCK_SKEW
         if self.group[1:]:
             followers = {*state.followers, *(job.node.name for job in self.group[1:])}
             state = state._replace(followers=tuple(sorted(followers)))
@@ -153,9 +153,13 @@ class StoredClaim(InstantClaim):
             return self._drop(DELETED if definition is None or record is None else TAKEN_OVER)
         if definition != due.definition_row or listed is None:
             return self._drop(NOT_OURS)
+        if entry.is_slightly_ahead and record and Record.read(record).standing != Status.MISSED:
+            return self._drop(NOT_OURS)
         if not first.node.coalesce and (yield from is_held_by_backlog(lease)):
             return self._drop(NOT_OURS)
         yield from super()._claiming(starting, change)
+        if entry.is_slightly_ahead:  # the entry lapses as time passes it
+            return
         yield from due.advance(change, int(self.request.occurrence.at))
         if self.needs_recheck:
             change.put[entry.rows.due(due.now + BUSY_RETRY)] = LOOK
@@ -180,7 +184,7 @@ class StoredClaim(InstantClaim):
         if isinstance(error, StoreUnavailable):
             wave.error = error
         elif self.is_main and self.claims[0].outcome is not NOT_OURS:
-            wave.has_moved_index = True
+            wave.has_moved_index |= not self._start.due.entry.is_slightly_ahead
 
     async def admit(self, claim: Claim) -> None:
         self._start.reach(Stage.PLACED)

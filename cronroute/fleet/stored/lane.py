@@ -134,11 +134,15 @@ class Lane:
             await self._has_room.wait()
         # A tick stands for a minute.
         slack = ON_TIME if self._setting.tick_at is None else CLOCK_SKEW
+        looked_at = min(looked_at, self._setting.now())  # a fast clock may have been put right
         earliest = math.ceil(looked_at - max(group[0].node.catch_up, slack))
         runs: list[tuple[Due, int]] = []
         too_late: list[Step] = []
         for due in self._read(found, group):
-            if (instant := due.instant_to_run(earliest)) is None:
+            if due.entry.is_slightly_ahead:
+                if (instant := due.instant_to_run(math.ceil(looked_at - ON_TIME))) is not None:
+                    runs.append((due, instant))
+            elif (instant := due.instant_to_run(earliest)) is None:
                 too_late.append(partial(passing_over, due, session))
             else:
                 runs.append((due, instant))

@@ -180,7 +180,8 @@ class _Serving:
             del self._passes[task]
 
     def _note_report(self, report: Report, due: Due) -> None:
-        if not due.target.node.coalesce:  # its next instant may have been waiting for this run
+        # Its next instant may have been waiting for this run.
+        if not (due.target.node.coalesce or due.entry.is_slightly_ahead):
             self._alarm.set()
 
     def _note_fault(self, task: str | None, error: Exception) -> None:
