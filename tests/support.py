@@ -323,9 +323,20 @@ async def _end_the_caller(*_):
 
 def _join_even_if_abandoned(job):
     """Virtual time stops counting a thread when its run is cancelled. `block` needs it counted."""
-    if not hasattr(job, "counted"):
-        job.counted = asyncio.get_running_loop().busy_until(join(job))
-    return asyncio.shield(job.counted)
+    loop, joined = asyncio.get_running_loop(), join(job)
+
+    def count_until_its_callbacks_have_run():
+        earlier, job.counted = getattr(job, "counted", None), loop.busy_until(join(job))
+        if earlier:
+            earlier.cancel()
+
+    def count_again_if_abandoned(_):
+        if joined.cancelled():  # the run is about to add a callback, which records how it ends
+            loop.call_later(0.01, count_until_its_callbacks_have_run)
+
+    count_until_its_callbacks_have_run()
+    joined.add_done_callback(count_again_if_abandoned)
+    return joined
 
 
 def own_link(replica):

@@ -76,6 +76,7 @@ def _check_pools_on_first_use() -> None:
 
 def _check_pool_before_connecting(connection: Any) -> None:
     def get_new_connection(parameters: dict[str, Any]) -> Any:
+        connection.pool.open()  # Django does this later, and an older pool can't be checked before
         connection.pool.check()
         return type(connection).get_new_connection(connection, parameters)
 
