@@ -137,6 +137,19 @@ class Link:
         return made
 
 
+class Forgetful(Link):
+    """Loses the reply to its `nth` write, counting from 0."""
+
+    def __init__(self, nth, store=None):
+        super().__init__(store)
+        self._writes_before_loss = nth
+
+    async def write(self, changes):
+        self.replies_to_lose = self._writes_before_loss == 0
+        self._writes_before_loss -= 1
+        return await super().write(changes)
+
+
 def script(folder, source, name="app.py"):
     path = folder / name
     path.write_text(textwrap.dedent(source))

@@ -21,6 +21,7 @@ from cronroute.stores import MemoryStore
 from tests.support import (
     HOURLY,
     MINUTELY,
+    Forgetful,
     Link,
     at,
     boom,
@@ -190,15 +191,7 @@ async def test_a_rerun_is_refused_while_the_task_runs_and_fails_when_it_fails():
 @pytest.mark.parametrize("nth", range(3))
 @virtual
 async def test_a_rerun_survives_a_lost_reply(nth):
-    class Forgetful(Link):
-        writes = 0
-
-        async def write(self, changes):
-            self.replies_to_lose = self.writes == nth
-            self.writes += 1
-            return await super().write(changes)
-
-    handler = chain(Forgetful(), ran := [], HOURLY)
+    handler = chain(Forgetful(nth), ran := [], HOURLY)
     assert statuses(await handler.rerun("a", at())) == {"a": OK, "b": OK}
     assert statuses(await handler(tick(hours=1))) == {"a": OK, "b": OK}
     assert len(ran) == len(await handler.history(status=OK)) == 4

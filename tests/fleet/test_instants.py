@@ -8,6 +8,7 @@ from cronroute.stores import Change, MemoryStore
 from tests.support import (
     HOURLY,
     MINUTELY,
+    Forgetful,
     Link,
     boom,
     cancel,
@@ -142,16 +143,8 @@ async def test_a_cancellation_at_any_moment_leaves_nothing_held(turns):
 @pytest.mark.parametrize("nth", range(4))
 @virtual
 async def test_a_lost_reply_is_safe(nth):
-    class Forgetful(Link):
-        writes = 0
-
-        async def write(self, changes):
-            self.replies_to_lose = self.writes == nth
-            self.writes += 1
-            return await super().write(changes)
-
     ran = []
-    handler = chain(Forgetful(), ran)
+    handler = chain(Forgetful(nth), ran)
     assert set(statuses(await handler(tick())).values()) == {"succeeded"}
     assert set(statuses(await handler(tick(hours=1))).values()) == {"succeeded"}
     assert ran == ["a", "b"] * 2

@@ -24,7 +24,19 @@ from cronroute import (
 from cronroute.runtime.clock import clock
 from cronroute.stores import KVStore, MemoryStore, PostgresStore, RedisStore, SQLiteStore
 from cronroute.testing import simulate
-from tests.support import HOURLY, MINUTELY, START, Link, at, cancel, real, serving, tick, virtual
+from tests.support import (
+    HOURLY,
+    MINUTELY,
+    START,
+    Forgetful,
+    Link,
+    at,
+    cancel,
+    real,
+    serving,
+    tick,
+    virtual,
+)
 
 OK = "succeeded"
 DAY = 86400
@@ -323,17 +335,9 @@ async def test_what_has_not_begun_is_taken_over(how, waits_for):
 @pytest.mark.parametrize("nth", range(4))
 @virtual
 async def test_a_lost_reply_is_safe(nth):
-    class Forgetful(Link):
-        writes = 0
-
-        async def write(self, changes):
-            self.replies_to_lose = self.writes == nth
-            self.writes += 1
-            return await super().write(changes)
-
     app = App(follower=True)
     await app.put("a")
-    async with serving(app.replica(Forgetful(app.store))):
+    async with serving(app.replica(Forgetful(nth, app.store))):
         await minutes(2.5)
     assert await app.past("a") == await app.past("a", "then") == [(1, OK), (2, OK)]
 
