@@ -26,14 +26,15 @@ class Threads:
         _pools.add(self)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
         self._jobs: deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = deque()
         self._size = 0
-        self._free = 0
+        self._looking = 0  # workers that are awake, and about to look for a job
+        self._asleep: list[threading.Lock] = []  # releasing one wakes its worker
 
     def submit(self, fn: Callable[..., T], *args: Any) -> "Future[T]":
         job: Future[T] = Future()
-        with self._changed:
+        with self._lock:
             if not self._jobs:
                 self._wake_or_start_worker()
             self._jobs.append((job, fn, args))
@@ -48,9 +49,11 @@ class Threads:
             job.cancel()
 
     def _wake_or_start_worker(self) -> None:
-        # Only one: it wakes the next if work is left, so that quick jobs share a few threads.
-        if self._free:
-            self._changed.notify()
+        # Only one at a time: it wakes the next if work is left, so quick jobs share a few threads.
+        if self._looking:
+            return
+        if self._asleep:
+            self._asleep.pop().release()
         elif self._size < self._limit:
             try:
                 threading.Thread(target=self._work, name="cronroute", daemon=True).start()
@@ -59,19 +62,31 @@ class Threads:
                     raise
                 return
             self._size += 1
-            self._free += 1
+        else:
+            return
+        self._looking += 1
 
     def _work(self) -> None:
-        while self._work_once():
-            with self._changed:
-                self._free += 1
+        alarm = threading.Lock()
+        alarm.acquire()
+        while True:
+            was_woken = True
+            while self._do_one_job(alarm, was_woken):
+                was_woken = False
+            if not alarm.acquire(timeout=IDLE_SECONDS):
+                with self._lock:
+                    if alarm in self._asleep:
+                        self._asleep.remove(alarm)
+                        self._size -= 1
+                        return
+                alarm.acquire()  # it was woken just as its time ran out
 
-    def _work_once(self) -> bool:
-        with self._changed:
-            found = self._changed.wait_for(self._jobs.__len__, IDLE_SECONDS)
-            self._free -= 1
-            if not found:
-                self._size -= 1
+    def _do_one_job(self, alarm: "threading.Lock", was_woken: bool) -> bool:
+        """If there is none, list the worker as asleep and return False."""
+        with self._lock:
+            self._looking -= was_woken
+            if not self._jobs:
+                self._asleep.append(alarm)
                 return False
             job, fn, args = self._jobs.popleft()
             if self._jobs:
