@@ -4,8 +4,6 @@ RESOLUTION ?= highest
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.15
 
 export PATH := $(abspath $(VENV))/bin:$(CURDIR)/.tools/bin:$(PATH)
-# Many tests start a Python, and without this each would compile all that it imports.
-unexport PYTHONDONTWRITEBYTECODE
 # The tests start hundreds of Pythons, and each would compile all that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
