@@ -337,5 +337,9 @@ class Progress:
 
     def confirm(self, watch: Watch, was_saved: bool) -> None:
         """Once the step is committed: remember how far the store has got."""
-        if watch.served_since is not None:
-            watch.stored_seen = self.seen if was_saved and not self._bookmark else self.head.seen
+        if watch.served_since is None:
+            return
+        if was_saved:
+            watch.stored_seen = self.head.seen if self._bookmark else self.seen
+        else:  # a failover may yet drop a write that we only read, so note just that a head exists
+            watch.stored_seen = min(self.head.seen, max(watch.stored_seen, NEVER + 1))
