@@ -5,10 +5,11 @@ from typing import Any
 
 from cronroute.errors import MissingDependency, StoreUnavailable, ValidationError
 from cronroute.runtime.arguments import count
+from cronroute.runtime.text import to_json
 from cronroute.runtime.threads import Threads
 from cronroute.stores.namespace import escape_namespace
 from cronroute.stores.postgres import queries
-from cronroute.stores.protocol import DEFAULT_KEEP, Change, Scan, purge_limit
+from cronroute.stores.protocol import DEFAULT_KEEP, Change, Scan
 
 _CONNECTIONS = 4  # the fleet makes three calls at once, and renews its leases beside them
 _LONGEST_NAMESPACE = 100  # it is part of an index entry, whose size PostgreSQL limits
@@ -70,45 +71,33 @@ class PostgresStore:
 
     async def read(self, keys: Sequence[str]) -> list[str | None]:
         """Return each key's value, or None. See `Store.read`."""
-        values = await self._threads.run(self._select, queries.READ, keys) if keys else None
+        values = await self._run(queries.READ, keys=queries.text_array(keys)) if keys else None
         return values or [None] * len(keys)
 
     async def scan(self, scans: Sequence[Scan]) -> list[list[tuple[str, str]]]:
         """Return the rows that each scan asks for. See `Store.scan`."""
-        pages = await self._threads.run(self._select, queries.SCAN, scans) if scans else None
+        pages = await self._run(queries.SCAN, scans=to_json(list(scans))) if scans else None
         return [list(map(tuple, page)) for page in pages or [[]] * len(scans)]
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
-        """Make each change whose expectations hold, in one round trip. See `Store.write`."""
-        refused = set(await self._threads.run(self._write, changes) if changes else ())
-        return [number not in refused for number in range(len(changes))]
+        """Make each change whose expectations hold. See `Store.write`."""
+        made = [True] * len(changes)
+        undecided = {number: each for number, each in enumerate(changes) if each.expect or each.put}
+        while undecided:
+            answer = await self._run(queries.WRITE, **queries.write_arguments(undecided))
+            if answer is None:
+                await self._run(queries.CREATE)
+                continue
+            refused, overtaken = answer
+            for number in refused:
+                made[number] = False
+            undecided = {number: changes[number] for number in overtaken}
+        return made
 
-    def _select(self, query: str, items: Sequence[object]) -> list[Any] | None:
-        return self._run(query, items=list(items))
-
-    def _write(self, changes: Sequence[Change]) -> list[int]:
-        """Return the numbers of the changes that were refused."""
-        rows: dict[str, object] = {}
-        items: list[object] = []
-        for number, (expect, put, ttl) in enumerate(changes):
-            for key in expect | put:
-                rows[key] = key, put.get(key), ttl.get(key)
-                items.append(
-                    (key, number, expect.get(key, False), put.get(key, False), ttl.get(key))
-                )
-        arguments = {
-            # Every writer locks in this order, so none deadlocks.
-            "rows": [rows[key] for key in sorted(rows)],
-            "items": items,
-            "purge_limit": purge_limit(changes),
-        }
-        while (refused := self._run(queries.WRITE, **arguments)) is None:
-            self._run(queries.CREATE)
-        return refused
-
-    def _run(self, query: str, **arguments: object) -> list[Any] | None:
+    async def _run(self, query: str, **arguments: str) -> list[Any] | None:
         """Return the query's answer, or None if the table is yet to be created."""
-        answer = self._database.run(query, namespace=self._escaped_namespace, **arguments)
+        arguments["namespace"] = self._escaped_namespace
+        answer = await self._threads.run(self._database.run, query, arguments)
         if answer is None and not self._create:
             raise StoreUnavailable(
                 f"PostgreSQL at {self._database.name} has no table `cronroute`, and the store has"

@@ -15,7 +15,6 @@ from psycopg.pq.abc import PGconn, PGresult
 from psycopg_pool import ConnectionPool
 
 from cronroute.errors import StoreUnavailable
-from cronroute.runtime.text import to_json
 from cronroute.stores.postgres.settings import describe, pool_arguments
 from cronroute.stores.protocol import CALL_LIMIT
 
@@ -44,7 +43,7 @@ class Database:
     def close(self) -> None:
         _close(self._opened)
 
-    def run(self, query: str, **arguments: object) -> list[Any] | None:
+    def run(self, query: str, arguments: dict[str, str]) -> list[Any] | None:
         """Return the JSON that the query selects, or None if its table doesn't exist."""
         try:
             with self._connection() as connection:
@@ -105,12 +104,11 @@ def _close(pools: Pools) -> None:
         pool.close()
 
 
-def _bind(connection: PGconn, query: str, arguments: dict[str, object]) -> bytes:
+def _bind(connection: PGconn, query: str, arguments: dict[str, str]) -> bytes:
     """Put the arguments in as literals: a message of several statements can't have parameters."""
     quote = pq.Escaping(connection).escape_literal
     return query.encode() % {
-        name.encode(): quote((value if isinstance(value, str) else to_json(value)).encode())
-        for name, value in arguments.items()
+        name.encode(): quote(value.encode()) for name, value in arguments.items()
     }
 
 

@@ -1,8 +1,14 @@
 """The SQL of PostgresStore.
 
 Each query is sent as one message, which the server runs as one transaction. So no session state is
-needed, and a client that freezes or dies can never be left holding a lock. Rows travel as JSON.
+needed, and a client that freezes or dies can never be left holding a lock. Answers are JSON.
 """
+
+from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
+
+from cronroute.runtime.text import to_json
+from cronroute.stores.protocol import Change, purge_limit
 
 # An index entry can't be much over 2 KB, and a key can. So `key` holds only this many characters,
 # `key_rest` any others, and `key_digest` tells apart the long keys that start alike.
@@ -38,22 +44,22 @@ SET LOCAL enable_mergejoin = off;
 SET LOCAL jit = off;
 """
 
-# Read once for each statement. Unlike now(), it includes the time spent waiting for locks.
-_NOW = "(SELECT date_part('epoch', clock_timestamp()))"
-_ALIVE = f"(expires IS NULL OR expires > {_NOW})"
+_CLOCK = "date_part('epoch', clock_timestamp())"  # it moves on while a lock is awaited
+_STARTED = "date_part('epoch', statement_timestamp())"
+_ALIVE = f"(expires IS NULL OR expires > {_STARTED})"
+
+
+def _if_long(key: str, then: str, otherwise: str = "''") -> str:
+    return f"CASE WHEN octet_length({key}) > {_INDEXED} THEN {then} ELSE {otherwise} END"
 
 
 def _primary_key(key: str) -> str:
-    digest = f"CASE WHEN length({key}) > {_INDEXED} THEN sha256(convert_to({key}, 'UTF8'))"
-    return f"%(namespace)s, left({key}, {_INDEXED}), {digest} ELSE '' END"
+    digest = _if_long(key, f"sha256(convert_to({key}, 'UTF8'))")
+    return f"%(namespace)s, {_if_long(key, f'left({key}, {_INDEXED})', key)}, {digest}"
 
 
 def _row_of(key: str) -> str:
     return f"cronroute WHERE (namespace, key, key_digest) = ({_primary_key(key)})"
-
-
-def _key_columns(key: str) -> str:
-    return f"{_primary_key(key)}, substr({key}, {_INDEXED + 1})"
 
 
 def _page(order: str) -> str:
@@ -67,58 +73,109 @@ def _page(order: str) -> str:
 
 READ = f"""{_SETTINGS}
 SELECT json_agg((SELECT value FROM {_row_of("wanted")} AND {_ALIVE}))
-FROM json_array_elements_text(%(items)s) AS wanted
+FROM unnest(%(keys)s::text[]) AS wanted
 """
 
 SCAN = f"""{_SETTINGS}
 SELECT json_agg(CASE WHEN (scan->3)::boolean THEN {_page("DESC")} ELSE {_page("ASC")} END)
-FROM jsonb_array_elements(%(items)s) AS scan
+FROM jsonb_array_elements(%(scans)s) AS scan
 """
 
-# Lock every row that is expected or put. An absent row can't be locked, so it is inserted, which
-# makes other writers of that key wait. It gets the value that it is to have, if any, so that a new
-# row is written only once. "WHERE false" locks but doesn't update. An item is [key, value, ttl].
-_LOCK = f"""
-INSERT INTO cronroute (namespace, key, key_digest, key_rest, value, expires)
-SELECT {_key_columns("item->>0")}, item->>1, {_NOW} + (item->>2)::double precision
-FROM jsonb_array_elements(%(rows)s) AS item
-ON CONFLICT (namespace, key, key_digest) DO UPDATE SET value = NULL WHERE false;
-"""
-
-# An item is [key, the change's number, what it expects, what it puts, ttl], with `false` where it
-# has no such part. Locking a row sets its xmax, so the rows with none are those just inserted.
+# A write has an item for each key of each change, sorted by key, and sent as an array for each
+# column. It has four stages. Each waits for the last, as it leaves out the changes that failed:
+#
+# 1. Check the expectations, with no lock. So a replica that has lost a claim writes nothing.
+# 2. Lock the rows that exist.
+# 3. Insert the others, which makes other writers of those keys wait, as a lock would.
+# 4. Update and delete the locked rows.
+#
+# Every writer keeps that order, and the order of the keys, so none deadlocks. A change is
+# "overtaken" if a row turns out in stage 2 or 3 to have changed or expired since stage 1.
 _CHECK_AND_PUT = f"""
 WITH found AS MATERIALIZED (
-    SELECT stored.place, stored.is_new, (item->1)::integer AS number,
-        item->2 <> 'false' AND item->>2 IS DISTINCT FROM stored.value AS is_unexpected,
-        item->3 <> 'false' AS is_put, item->>3 AS value, (item->>4)::double precision AS ttl
-    FROM jsonb_array_elements(%(items)s) AS item, LATERAL (
-        SELECT ctid AS place, xmax = 0 AS is_new,
-            CASE WHEN NOT xmax = 0 AND {_ALIVE} THEN value END AS value
-        FROM {_row_of("item->>0")} LIMIT 1
-    ) AS stored
+    SELECT name, number, is_put, new_value, ttl, place, expires,
+        is_checked AND expected IS DISTINCT FROM CASE WHEN {_ALIVE} THEN value END AS is_unexpected
+    FROM unnest(
+        %(names)s::text[], %(numbers)s::integer[], %(checks)s::boolean[], %(expected)s::text[],
+        %(puts)s::boolean[], %(values)s::text[], %(ttls)s::double precision[]
+    ) AS item (name, number, is_checked, expected, is_put, new_value, ttl)
+    LEFT JOIN LATERAL (SELECT ctid AS place, value, expires FROM {_row_of("name")} LIMIT 1)
+        AS stored ON true
 ), refused AS MATERIALIZED (
     SELECT DISTINCT number FROM found WHERE is_unexpected
-), decided AS (
-    SELECT *, is_put AND number NOT IN (SELECT number FROM refused) AS is_made FROM found
+), not_locked AS MATERIALIZED (
+    SELECT number FROM found WHERE CASE
+        WHEN place IS NULL OR number IN (TABLE refused) THEN false
+        WHEN place = (SELECT ctid FROM cronroute WHERE ctid = place FOR UPDATE)
+            THEN expires > {_STARTED} AND expires <= {_CLOCK}
+        ELSE true END
+), absent AS MATERIALIZED (
+    SELECT name, number, new_value, ttl FROM found
+    WHERE place IS NULL AND number NOT IN (TABLE refused UNION ALL TABLE not_locked)
+), inserted AS (
+    INSERT INTO cronroute (namespace, key, key_digest, key_rest, value, expires)
+    SELECT {_primary_key("name")}, {_if_long("name", f"substr(name, {_INDEXED + 1})")},
+        new_value, {_CLOCK} + ttl
+    FROM absent ON CONFLICT DO NOTHING
+    RETURNING ctid AS place, key || key_rest AS name, value
+), overtaken AS MATERIALIZED (
+    TABLE not_locked UNION SELECT number FROM absent WHERE name NOT IN (SELECT name FROM inserted)
+), made AS MATERIALIZED (
+    SELECT place, new_value, ttl FROM found
+    WHERE is_put AND place IS NOT NULL AND number NOT IN (TABLE refused UNION ALL TABLE overtaken)
 ), updated AS (
-    UPDATE cronroute SET value = decided.value, expires = {_NOW} + ttl FROM decided
-    WHERE ctid = place AND is_made AND NOT is_new AND decided.value IS NOT NULL
-), deleted AS (
-    DELETE FROM cronroute WHERE ctid = ANY (ARRAY(
-        SELECT place FROM decided WHERE CASE WHEN is_made THEN value IS NULL ELSE is_new END
-    ))
+    UPDATE cronroute SET value = new_value, expires = {_CLOCK} + ttl FROM made
+    WHERE ctid = place AND new_value IS NOT NULL
 )
-SELECT coalesce(json_agg(number), '[]') FROM refused;
+SELECT json_build_array(ARRAY(TABLE refused), ARRAY(TABLE overtaken)),
+    set_config('cronroute.unwanted', ARRAY(
+        SELECT place FROM made WHERE new_value IS NULL UNION ALL
+        SELECT place FROM inserted WHERE value IS NULL
+            OR name NOT IN (SELECT name FROM absent WHERE number NOT IN (TABLE overtaken))
+    )::text, true);
 """
 
-# Delete some rows that have expired. This comes last and skips locked rows, so it never waits for
-# another writer.
-_PURGE = f"""
-DELETE FROM cronroute WHERE ctid = ANY (ARRAY(
-    SELECT ctid FROM cronroute WHERE namespace = %(namespace)s AND expires <= {_NOW}
+# A statement can't delete what it has inserted, so the rows to delete are left for this one. It
+# also deletes some that have expired, and skips locked ones, so it never waits for another writer.
+_DELETE = f"""
+DELETE FROM cronroute WHERE ctid = ANY (current_setting('cronroute.unwanted')::tid[] || ARRAY(
+    SELECT ctid FROM cronroute WHERE namespace = %(namespace)s AND expires <= {_STARTED}
     ORDER BY expires LIMIT %(purge_limit)s FOR UPDATE SKIP LOCKED
 ));
 """
 
-WRITE = _SETTINGS + _LOCK + _CHECK_AND_PUT + _PURGE
+WRITE = _SETTINGS + _CHECK_AND_PUT + _DELETE
+
+
+def write_arguments(changes: Mapping[int, Change]) -> dict[str, str]:
+    """For WRITE. Its answer names the changes by their numbers here."""
+    items = [
+        (key, number, key in expect, expect.get(key), key in put, put.get(key), ttl.get(key))
+        for number, (expect, put, ttl) in changes.items()
+        for key in expect | put
+    ]
+    items.sort(key=itemgetter(0))
+    names, numbers, checks, expected, puts, values, ttls = zip(*items, strict=True)
+    return {
+        "names": text_array(names),
+        "numbers": _plain_array(numbers),
+        "checks": _plain_array(checks),
+        "expected": text_array(expected),
+        "puts": _plain_array(puts),
+        "values": text_array(values),
+        "ttls": _plain_array(ttls),
+        "purge_limit": str(purge_limit(list(changes.values()))),
+    }
+
+
+def text_array(texts: Iterable[str | None]) -> str:
+    """As psycopg would write it, in a tenth of the time. A burst has hundreds of thousands."""
+    members = [
+        "NULL" if text is None else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+        for text in texts
+    ]
+    return "{" + ",".join(members) + "}"
+
+
+def _plain_array(members: Sequence[float | None]) -> str:
+    return "{" + to_json(members)[1:-1] + "}"
