@@ -48,11 +48,10 @@ class Execution:
         self._dependencies_left: dict[str, int] = {}
         self._jobs_left = len(self._jobs)
         self._failed: set[str] = set()  # or were skipped because a task before them failed
-        self._elsewhere: set[str] = set()  # or were skipped because all before them are
-        self._silent: set[str] = set()
+        self._settled: dict[str, Outcome] = {}  # the tasks that ended without running
         self._logs_successes = log.isEnabledFor(logging.INFO)
-        self._cancelled: list[tuple[Context[Any], Run]] = []
-        self._ended = self._loop.create_future()
+        self._cancelled: dict[Context[Any], Run] = {}
+        self._ended: asyncio.Future[None]
 
     def __enter__(self) -> Execution:
         for job in self._jobs:
@@ -70,6 +69,7 @@ class Execution:
     async def run(self, tickets: Mapping[str, Ticket]) -> None:
         """Fill in the occurrence's report. Cancelling this cancels the tasks."""
         occurrence, self._tickets = self._occurrence, tickets
+        self._ended = self._loop.create_future()
         # Dependents start from this, so that they don't inherit their dependency's variables.
         self._context = copy_context()
         for job in self._jobs:  # the report lists them in this order
@@ -88,8 +88,9 @@ class Execution:
             self._ended.cancel()
             await asyncio.shield(self._abandon())  # a second cancellation frees nothing early
             raise
-        for name in self._silent:
-            del occurrence.runs[name]
+        for name, outcome in self._settled.items():
+            if outcome.silent:
+                del occurrence.runs[name]
 
     async def _run(self, job: Job) -> None:
         """One task, from its turn to its record."""
@@ -166,13 +167,13 @@ class Execution:
             return None
         unsuccessful = [each for each in job.after if each not in results]
         has_failure = not self._failed.isdisjoint(unsuccessful)
-        elsewhere = bool(job.after) and self._elsewhere.issuperset(job.after)
+        elsewhere = bool(job.after) and all(map(self._is_elsewhere, job.after))
         if run_if == "succeeded" and unsuccessful:
             first = self._occurrence.runs[unsuccessful[0]]
             how = "was skipped" if first.status is Status.SKIPPED else "failed"
             if has_failure:
                 self._failed.add(name)
-            elsewhere = self._elsewhere.issuperset(unsuccessful)
+            elsewhere = all(map(self._is_elsewhere, unsuccessful))
             return Outcome(Status.SKIPPED, f"its dependency {first.task!r} {how}", None, elsewhere)
         if run_if != "succeeded" and unsuccessful and elsewhere:
             reason = "its dependencies are paused, or run elsewhere"
@@ -185,10 +186,12 @@ class Execution:
         run.status, run.reason, run.error = outcome[:3]
         run.started_at, run.duration, run.attempts = None, None, 0
         self._occurrence.report.deferred |= outcome.deferred
-        if outcome.elsewhere and run.task not in self._occurrence.results:
-            self._elsewhere.add(run.task)
-        if outcome.silent:
-            self._silent.add(run.task)
+        self._settled[run.task] = outcome
+
+    def _is_elsewhere(self, name: str) -> bool:
+        """Whether it is paused or another run has it, or the same goes for all before it."""
+        outcome = self._settled.get(name)
+        return outcome is not None and outcome.elsewhere and name not in self._occurrence.results
 
     def _conclude(self, ctx: Context[Any], run: Run) -> Awaitable[object] | None:
         """Free its place, and record and log the run."""
@@ -200,9 +203,11 @@ class Execution:
             recorded = ctx.ticket.finish(run, _real_ending(ctx, run) if is_running else None)
         del self._running[ctx.task]
         if run.status is CANCELLED:
-            self._cancelled.append((ctx, run))
-        elif (self._logs_successes or run.error) and ctx.task not in self._silent:
-            log_run(run, ctx.node.task.keep_result)
+            self._cancelled[ctx] = run
+        elif self._logs_successes or run.error:
+            outcome = self._settled.get(ctx.task)
+            if not (outcome and outcome.silent):
+                log_run(run, ctx.node.task.keep_result)
         return recorded
 
     def _start_dependents(self, job: Job) -> None:
@@ -234,7 +239,7 @@ class Execution:
                     cancelled = Outcome(CANCELLED, "cancelled before it began")
                     self._settle(run, (ctx.ticket and ctx.ticket.open(ctx)) or cancelled)
                     self._conclude(ctx, run)
-        await asyncio.gather(*(announce(ctx, run) for ctx, run in self._cancelled))
+        await asyncio.gather(*(announce(ctx, run) for ctx, run in self._cancelled.items()))
 
 
 async def _start_after_delays(ctx: Context[Any], call_next: CallNext) -> Any:

@@ -47,13 +47,14 @@ class Survey:
         key = rows.runs + instant_name(self.latest or 0)
         head, state, row = yield [rows.head, rows.state, key]
         self.progress = progress = Progress(rows, head, state, self._keep, until, clock().time())
+        progress.watch = self._watch
         if progress.needs_loading:
             yield from progress.load(change)
         was_known, most = progress.schedule == timing.digest, 0
         if not node.coalesce:  # each that will run needs its record, and one more to announce
             window = max(progress.seen + 1, math.ceil(until - node.catch_up))
             most = 1 + timing.gap(window, until, 1)[1] if window <= until else 0
-        newest = yield from progress.advance(change, timing, self._watch, until, most)
+        newest = yield from progress.advance(change, timing, until, most)
         if newest:
             progress.state = with_listing(change, rows, progress.state, newest)
         if newest and progress.needs_trimming:
@@ -144,8 +145,8 @@ class CatchUp:
         surveys = [Survey(n, self.watches.get(n.name), until, store.keep) for n in nodes]
         await Transactions(store).run(surveys)
         for each in surveys:
-            if each.progress and (watch := self.watches.get(each.node.name)):
-                each.progress.confirm(watch, each.was_saved)
+            if each.progress:
+                each.progress.confirm(each.was_saved)
         if any(each.progress and each.progress.found_data_loss for each in surveys):
             warn_of_data_loss(store)
         return surveys

@@ -33,7 +33,7 @@ from cronroute.fleet.format import (
     instant_name,
 )
 from cronroute.fleet.leases import AS_BACKLOG, any_held
-from cronroute.fleet.progress import Progress
+from cronroute.fleet.progress import Progress, Watch
 from cronroute.fleet.records import outcome_after, settle
 from cronroute.fleet.session import Session
 from cronroute.fleet.state import with_listing
@@ -88,8 +88,7 @@ class ClaimingInstant(GroupClaim):
     def prepare(cls, request: Request) -> None:
         occurrence = request.occurrence
         request.record_name = instant_name(occurrence.at)
-        now = round(request.clock.time(), 3)
-        request.writer = RecordWriter({"trace": occurrence.trace_id, "claimed": now})
+        request.writer = RecordWriter(occurrence.trace_id, request.clock.time())
 
     def submit(self, batch: Batch) -> None:
         request, starting = self.request, []
@@ -143,7 +142,7 @@ class ClaimingInstant(GroupClaim):
         self._progress = []
         for claim, head, state in zip(claims, rows[::4], rows[1::4], strict=False):
             progress = Progress(claim.rows, head, state, claim.rows.keep(store), instant, now)
-            self.adjust(claim, progress)
+            progress.watch = self.watch_for(progress, change)
             if progress.needs_loading:
                 yield from progress.load(change, self._ticked_at)
             self._progress.append(progress)
@@ -163,8 +162,9 @@ class ClaimingInstant(GroupClaim):
         decision = decide(standings, has_place, self._repeat_since() if records else None)
         return REFUSE if decision is STAND_BY and not self.may_stand_by else decision
 
-    def adjust(self, claim: Claim, progress: Progress) -> None:
-        """For a subclass that knows more of a task than its own rows say."""
+    def watch_for(self, progress: Progress, change: Change) -> Watch | None:
+        """What is known of a task beyond its own rows."""
+        return self.request.watches.get(progress.rows.name) if self.is_main else None
 
     def _standing(self, record: Record | None, progress: Progress, instant: int) -> Standing:
         if record is None:
@@ -287,9 +287,8 @@ class ClaimingInstant(GroupClaim):
     ) -> Steps[None]:
         """Move the task's head to this instant, and record what it has missed on the way."""
         instant, timing = int(self.request.occurrence.at), declared(claim.node).timing
-        watch = self.request.watches.get(claim.node.name) if self.is_main else None
         was_counted = is_new and instant <= progress.seen
-        yield from progress.advance(change, timing, watch, instant - 1 if self.is_main else None)
+        yield from progress.advance(change, timing, instant - 1 if self.is_main else None)
         progress.claimed = max(progress.claimed, instant)
         if adds_record:
             progress.kept += 1
@@ -321,11 +320,10 @@ class ClaimingInstant(GroupClaim):
             if not (claim.is_won or self._is_committed):
                 claim.leases.clear()
         self._is_committed = True
-        if self.is_main and (watches := self.request.watches):
-            for progress in self._progress:
-                if watch := watches.get(progress.rows.name):
-                    progress.confirm(watch, was_saved=self.claims[0].may_own)
-                    found_data_loss |= progress.found_data_loss
+        for progress in self._progress:
+            if progress.watch:
+                progress.confirm(was_saved=self.claims[0].may_own)
+                found_data_loss |= progress.found_data_loss
         self._progress = []
         return found_data_loss
 

@@ -17,7 +17,14 @@ from cronroute.core.report import Run, Status
 from cronroute.errors import LockHeld, LockLost
 from cronroute.fleet.batches import Batch
 from cronroute.fleet.declarations import declared
-from cronroute.fleet.format import Pause, Record, RecordWriter, result_members
+from cronroute.fleet.format import (
+    Pause,
+    Record,
+    RecordWriter,
+    ScheduleRows,
+    TaskRows,
+    result_members,
+)
 from cronroute.fleet.leases import Holder, lease_lost
 from cronroute.fleet.progress import Watch
 from cronroute.fleet.session import Session
@@ -40,6 +47,7 @@ class Request:
         placed: Collection[str],
         watches: dict[str, Watch],
         is_late: bool,
+        schedule: ScheduleRows | None,
         detail: Any,
     ) -> None:
         self.occurrence = occurrence
@@ -48,6 +56,7 @@ class Request:
         self.watches = watches
         self.is_late = is_late
         """Whether it catches up. Then it is no news that another replica got there first."""
+        self.schedule = schedule
         self.detail = detail
         self.clock = clock()
         self.writer: RecordWriter
@@ -82,12 +91,14 @@ class Claim(Holder):
         "starts",
     )
 
-    def __init__(self, session: Session, job: Job, needs_own_lease: bool) -> None:
+    def __init__(
+        self, session: Session, job: Job, schedule: ScheduleRows | None, needs_own_lease: bool
+    ) -> None:
         self.job = job
         self.node: Node = job.node
-        self.rows = declared(job.node).rows
+        self.rows = TaskRows(job.node.name, schedule) if schedule else declared(job.node).rows
         Holder.__init__(self, session, self.rows.escaped)
-        if not self.rows.schedule:
+        if not schedule:
             self.lasting_lease = self.rows.lease
         self.needs_own_lease = needs_own_lease
         self.key = ""  # its record's
@@ -135,7 +146,8 @@ class GroupClaim(ABC):
         self.request = request
         self.session = session
         self.is_main = is_main
-        self.claims = [Claim(session, job, is_main and self.is_exclusive) for job in jobs]
+        needs_leases = is_main and self.is_exclusive
+        self.claims = [Claim(session, job, request.schedule, needs_leases) for job in jobs]
         self.outcome: Outcome | None = None
         """What keeps all its tasks from running, whatever their claims say."""
         self.has_begun = False
@@ -237,6 +249,8 @@ class GroupClaim(ABC):
             if claim.rows.schedule and run.status not in (Status.SUCCEEDED, Status.SKIPPED):
                 note_failure(change, claim.rows)
         if leases:
+            if claim.rows.schedule:  # its lease is deleted with it, unless it has already gone
+                claim.lasting_lease = claim.rows.lease if record else ""
             claim.release(change, zip(leases, rows[-len(leases) :], strict=False))
 
     def rows_to_finish(self, claim: Claim) -> tuple[str, ...]:

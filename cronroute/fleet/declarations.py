@@ -55,10 +55,12 @@ class Declared:
     __slots__ = ("lock_keys", "rows", "timing", "ttl")
 
     def __init__(self, node: Node, rows: TaskRows) -> None:
-        locks = node.stack.locks
         self.rows = rows
-        self.ttl: float | None = min((lock.ttl for lock in locks), default=None)
-        self.lock_keys = tuple(lease_key(escape(lock.key)) for lock in locks if lock.key)
+        self.ttl: float | None = None
+        self.lock_keys: tuple[str, ...] = ()
+        if locks := node.stack.locks:
+            self.ttl = min(lock.ttl for lock in locks)
+            self.lock_keys = tuple(lease_key(escape(lock.key)) for lock in locks if lock.key)
         key = tuple(map(id, node.schedules))
         self.timing = _timings.get(key) or _timings.setdefault(key, Timing(node.schedules))
 

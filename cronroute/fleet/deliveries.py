@@ -56,9 +56,9 @@ class EventClaim(GroupClaim):
         event = occurrence.trigger
         assert isinstance(event, Event)
         request.record_name = event_name(occurrence.at, request.caller)
-        details = {"trace": occurrence.trace_id, "claimed": round(occurrence.at, 3)}
-        details |= {"source": event.source, "event": event.name, "id": event.id}
-        request.writer = RecordWriter(details | {"digest": digest(*occurrence.identity)})
+        details = {"source": event.source, "event": event.name, "id": event.id}
+        details["digest"] = digest(*occurrence.identity)
+        request.writer = RecordWriter(occurrence.trace_id, occurrence.at, **details)
 
     def submit(self, batch: Batch) -> None:
         # They all change their tasks' counts, so one by one each would need a round trip.

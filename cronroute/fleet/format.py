@@ -6,6 +6,8 @@ No other module takes a stored value apart, or puts one together.
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -31,8 +33,11 @@ NEVER = -(10**12)
 ACTIVE = "active"
 
 
+_is_plain = re.compile(r"[A-Za-z0-9_.~-]*").fullmatch  # most names are, and quote() is slow
+
+
 def escape(name: str) -> str:
-    return quote(name, safe="", errors="surrogatepass")
+    return name if _is_plain(name) else quote(name, safe="", errors="surrogatepass")
 
 
 def unescape(text: str) -> str:
@@ -51,7 +56,7 @@ def name_in_folder(key: str) -> str:
 
 
 def instant_name(instant: float) -> str:
-    return f"{int(instant):012d}"
+    return str(int(instant)).zfill(12)
 
 
 def event_name(at: float, unique: str) -> str:
@@ -277,29 +282,31 @@ class State(NamedTuple):
     resumed: int | None = None
     noticed: tuple[str, int] | None = None  # when health() first saw a schedule that nobody serves
     due: int | None = None  # a stored schedule's entry in the index
+    revision: str = ""  # new whenever that schedule's definition changes
     followers: tuple[str, ...] = ()  # the tasks that have run after that schedule
     ran: tuple[int, ...] = ()  # instants that ran for a deleted schedule with the same id
 
 
+_FROM_LIST: dict[str, Callable[[list[Any]], object]] = {
+    "missed": Tally._make,
+    "paused": Pause._make,
+    "bookmarks": lambda members: tuple(Bookmark(*each) for each in members),
+}
+
+
 @lru_cache(256)
 def read_state(row: str | None) -> State:
-    members = json.loads(row or "{}")
-    state = State(**{name: members[name] for name in State._fields if name in members})
-    return state._replace(
-        missed=state.missed and Tally(*state.missed),
-        bookmarks=tuple(Bookmark(*each) for each in state.bookmarks),
-        paused=state.paused and Pause(*state.paused),
-        paused_upstream=tuple(state.paused_upstream),
-        noticed=state.noticed and (state.noticed[0], state.noticed[1]),
-        followers=tuple(state.followers),
-        ran=tuple(state.ran),
-    )
+    members: dict[str, Any] = {}
+    for name, value in json.loads(row or "{}").items():
+        if name in State._field_defaults:
+            members[name] = _FROM_LIST.get(name, tuple)(value) if type(value) is list else value
+    return State(**members)
 
 
 @lru_cache(256)
 def write_state(state: State) -> str:
-    defaults = State._field_defaults
-    return to_json({k: value for k, value in state._asdict().items() if value != defaults[k]})
+    members = zip(State._field_defaults.items(), state, strict=True)
+    return to_json({name: value for (name, default), value in members if value != default})
 
 
 # What a claimed group that hasn't started is waiting for. Any replica may take over the first kind.
@@ -352,8 +359,12 @@ class Record(NamedTuple):
 class RecordWriter:
     """Writes the records of one occurrence. It joins text by hand, as a tick may have thousands."""
 
-    def __init__(self, shared: dict[str, Any]) -> None:
-        self._shared = to_json(shared)[1:-1]
+    __slots__ = ("_shared", "_started")
+
+    def __init__(self, trace_id: str, claimed_at: float, **details: str) -> None:
+        self._shared = f'"trace":{to_json(trace_id)},"claimed":{claimed_at:.3f}'
+        if details:
+            self._shared += "," + to_json(details)[1:-1]
         self._started = "", 0.0, ""
 
     def queued(self, owner: str, waiting_for: str) -> str:

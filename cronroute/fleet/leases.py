@@ -80,8 +80,7 @@ class Holder:
             token, owner, label = read_lease(row)
             if label == self.label and self.session.owns(owner):
                 change.put[key] = write_lease(token)
-                # Tasks are few, but other keys, and stored schedules, may not be.
-                if key != self.lasting_lease:
+                if key != self.lasting_lease:  # tasks are few, but other keys may not be
                     change.ttl[key] = FREE_ROW_TTL
 
     def releasing(self, change: Change) -> Steps[None]:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
 
 from cronroute.core.announce import announce
 from cronroute.core.context import Context
@@ -19,6 +18,7 @@ from cronroute.fleet.batches import Batch
 from cronroute.fleet.claims import Claim, GroupClaim, Request
 from cronroute.fleet.declarations import shortest_ttl
 from cronroute.fleet.deliveries import EventClaim, FireClaim
+from cronroute.fleet.format import ScheduleRows
 from cronroute.fleet.instants import HANDED_BACK, InstantClaim
 from cronroute.fleet.leases import lease_lost
 from cronroute.fleet.news import announce_news, warn_of_data_loss
@@ -38,7 +38,7 @@ KINDS: dict[Once, type[GroupClaim]] = {
 Share = tuple[Store, list[Job]]  # the part of a group that one store guards
 
 
-@dataclass
+@dataclass(slots=True)
 class Ledger:
     """Implements `core.ledger.Ledger`."""
 
@@ -51,10 +51,11 @@ class Ledger:
     watches: dict[str, Watch] = field(default_factory=dict)
     recheck: Callable[[str], None] = lambda task: None
     on_claimed: Callable[[Claims], object] = lambda claims: None
-    sessions: WeakSet[Session] | None = None
-    """If given, it collects each session."""
+    on_session: Callable[[Session], object] = lambda session: None
     shared_session: Session | None = None
-    """One that many occurrences use together, in the handler's store."""
+    """One that many occurrences use together, in the handler's store. Its owner waits for it."""
+    schedule: ScheduleRows | None = None
+    """The stored schedule that the tasks run for, which has rows of its own for each."""
     detail: Any = None
     """Whatever else `kind` needs to know."""
 
@@ -83,24 +84,30 @@ class Claims:
         self.tickets: dict[str, Ticket] = {}
         self.groups: list[GroupClaim] = []
         self.open_tickets = 0
+        self.on_lock_taken: Callable[[str, object], None] | None = None
         self._plan = groups
         self._kind = ledger.kind or KINDS[occurrence.once]
         caller = ledger.shared_session.caller if ledger.shared_session else new_id()
         self._request = Request(
-            occurrence, caller, placed, ledger.watches, ledger.is_late, ledger.detail
+            occurrence,
+            caller,
+            placed,
+            ledger.watches,
+            ledger.is_late,
+            ledger.schedule,
+            ledger.detail,
         )
         self._kind.prepare(self._request)
         self._stores: dict[int, Store] = {}
         self._main: Store | None = None
         self._sessions: dict[tuple[int, float], Session] = {}
-        self._announcing: list[asyncio.Task[None]] = []
+        self._announcing: tuple[asyncio.Task[None], ...] = ()
         self._is_exiting = False
-        self._on_sure: Callable[[], object] | None = None
-        self._awaited_locks: set[tuple[str, int]] = set()
 
     async def __aenter__(self) -> dict[str, Ticket]:
         try:
-            await self._claim_groups()
+            for groups in self._rounds():
+                await self._commit(groups)
             self.ledger.on_claimed(self)
             clock, at = self._request.clock, self.occurrence.at
             while self.ledger.is_early and 0 < (left := at - clock.time()) <= clock.lead:
@@ -117,7 +124,8 @@ class Claims:
             return
         self._close()
         for session in self._sessions.values():
-            await session.wait_until_written()
+            if session is not self.ledger.shared_session:
+                await session.wait_until_written()
         if self._announcing:
             await asyncio.wait(self._announcing)
             for session in self._sessions.values():
@@ -134,46 +142,52 @@ class Claims:
         outcomes = [ticket.refusal() if ticket else None for ticket in tickets]
         if None not in outcomes or any(each and (each.deferred or each.error) for each in outcomes):
             return
-        self._on_sure = callback
-        self._awaited_locks = {
+        awaited_locks = {
             (job.node.name, id(lock))
             for job, outcome in zip(jobs, outcomes, strict=True)
             if not (job.after or outcome or job.node.name in self.occurrence.settled)
             for lock in job.node.stack.locks
         }
-        self.lock_taken("", None)
 
-    def lock_taken(self, task: str, lock: object) -> None:
-        self._awaited_locks.discard((task, id(lock)))
-        if self._on_sure and not self._awaited_locks:
-            self._on_sure()
+        def note_lock(task: str, lock: object) -> None:
+            awaited_locks.discard((task, id(lock)))
+            if not awaited_locks:
+                callback()
+
+        self.on_lock_taken = note_lock
+        note_lock("", None)
 
     def store(self, source: StoreSource) -> Store:
         if id(source) not in self._stores:
             self._stores[id(source)] = resolve_store(source, self.occurrence.env)
         return self._stores[id(source)]
 
-    async def _claim_groups(self) -> None:
-        pending = []
-        has_store = self.ledger.store is not None
+    def _rounds(self) -> Iterator[list[GroupClaim]]:
+        """Every replica asks a group's stores in the same order, and stops at the first refusal."""
+        first: list[GroupClaim] = []
+        unfinished: list[tuple[GroupClaim, list[Share]]] = []
         for group in self._plan:
             try:
-                pending.append(self._shares(group))
+                shares = self._shares(group)
             except StoreUnavailable as error:
+                has_store = self.ledger.store is not None
                 guarded = [job for job in group if has_store or job.node.stack.locks]
                 self._settle(guarded, Outcome.failure(error))
-        # Every replica asks a group's stores in the same order, and stops at the first refusal.
-        is_first = True
-        while pending := [shares for shares in pending if shares]:
-            groups = []
-            for shares in pending:
+                continue
+            if shares:
                 store, jobs = shares.pop(0)
-                groups.append(self._new_group(store, jobs, is_first and not shares))
-            await self._commit(groups)
-            for shares, claimed in zip(pending, groups, strict=True):
+                first.append(claimed := self._new_group(store, jobs, is_sole=not shares))
+                if shares:
+                    unfinished.append((claimed, shares))
+        yield first
+        while unfinished:
+            asked, unfinished = unfinished, []
+            for claimed, shares in asked:
                 while shares and (refusal := claimed.refusal):
                     self._settle(shares.pop()[1], refusal)
-            is_first = False
+                if shares:
+                    unfinished.append((self._new_group(*shares.pop(0), is_sole=False), shares))
+            yield [claimed for claimed, _ in unfinished]
 
     def _shares(self, group: Group) -> list[Share]:
         shares: list[Share] = []
@@ -211,10 +225,9 @@ class Claims:
                 session.enter()
             else:
                 session = Session(store, self._request.caller, ttl)
+                self.ledger.on_session(session)
             self._sessions[id(store), ttl] = session
             session.on_lost.add(self._stop_tasks_of)
-            if self.ledger.sessions is not None:
-                self.ledger.sessions.add(session)
         group = self._kind(self._request, session, jobs, store is self._main)
         group.may_stand_by = is_sole and (
             group.is_main or (len(jobs) == 1 and not jobs[0].after and not jobs[0].dependents)
@@ -225,24 +238,23 @@ class Claims:
         return group
 
     async def _commit(self, groups: list[GroupClaim]) -> None:
-        sessions = {group.session: None for group in groups}
-        batches: dict[Session, Batch] = {session: session.batch() for session in sessions}
+        batches: dict[Session, Batch] = {}
         for group in groups:
-            group.submit(batches[group.session])
+            batches[group.session] = batch = group.session.batch()
+            group.submit(batch)
         failures: dict[Session, Outcome] = {}
         for session, batch in batches.items():
-            try:
-                await batch.committed()
-            except StoreUnavailable as error:
-                failures[session] = Outcome.failure(error)
-        found_data_loss = False
+            await batch.done.wait()
+            if batch.error:
+                failures[session] = Outcome.failure(batch.outage())
+        wiped_store = None
         for group in groups:
             if failures and group.session in failures:
                 group.outcome = failures[group.session]
-            else:
-                found_data_loss |= group.after_commit()
-        if found_data_loss:
-            warn_of_data_loss(groups[0].session.store)
+            elif group.after_commit():
+                wiped_store = group.session.store
+        if wiped_store:
+            warn_of_data_loss(wiped_store)
         self._announce_news()
 
     async def claim_late(
@@ -303,9 +315,9 @@ class Claims:
         for session in self._sessions.values():
             if session.unannounced:
                 news = announce_news(session, self.ledger.nodes, self.occurrence.env)
-                self._announcing.append(news)
+                self._announcing += (news,)
 
     def announce_later(self, run: Run) -> None:
         node = self.ledger.nodes.get(run.task)
         ctx: Context[Any] | None = Context(self.occurrence, node) if node else None
-        self._announcing.append(asyncio.create_task(announce(ctx, run)))
+        self._announcing += (asyncio.create_task(announce(ctx, run)),)

@@ -76,7 +76,8 @@ class Lock:
             wait = max(self.start_delay, ctx.node.stack.start_delay)
             await group.acquire(claim, self.key or ctx.task, wait, key)
         ctx.lease = claim.leases[key]
-        ticket.owner.lock_taken(ctx.task, self)
+        if ticket.owner.on_lock_taken:
+            ticket.owner.on_lock_taken(ctx.task, self)
         return await call_next(ctx)
 
 

@@ -28,7 +28,7 @@ async def pause(
 
     def pausing(change: Change) -> Steps[None]:
         yield from target.check_exists()
-        keys = [declared(node).rows.state for node in _with_followers(router, target)]
+        keys = [target.rows_of(node).state for node in _with_followers(router, target)]
         own, *followers = map(read_state, (yield keys))
         since = own.paused.since if own.paused else round(clock().time(), 3)
         change.put[keys[0]] = write_state(own._replace(paused=Pause(since, why)))
@@ -52,7 +52,7 @@ def _resuming(store: Store, router: Router, target: Target, change: Change) -> S
     yield from target.check_exists()
     now = math.floor(clock().time())
     for node in _with_followers(router, target):
-        rows, is_target = declared(node).rows, node.name == target.node.name
+        rows, is_target = target.rows_of(node), node.name == target.node.name
         head, state = yield [rows.head, rows.state]
         if is_target and not read_state(state).paused:
             return
@@ -60,7 +60,7 @@ def _resuming(store: Store, router: Router, target: Target, change: Change) -> S
         if progress.needs_loading:
             yield from progress.load(change)
         if node.schedules:  # what it has not seen yet fell within the pause
-            yield from progress.advance(change, declared(node).timing, None, None)
+            yield from progress.advance(change, declared(node).timing, None)
         upstream = tuple(set(progress.state.paused_upstream) - {target.node.name})
         progress.state = progress.state._replace(
             paused=None if is_target else progress.state.paused,

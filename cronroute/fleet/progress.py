@@ -65,6 +65,7 @@ class Progress:
         "schedule",
         "seen",
         "state",
+        "watch",
     )
 
     def __init__(
@@ -78,6 +79,7 @@ class Progress:
         self.pause = self.state.paused
         self.is_muted = bool(self.state.paused_upstream)
         """Whether a task that it follows is paused. Then its instants aren't missed either."""
+        self.watch: Watch | None = None
         self._keep, self._at, self._now = keep, at, now
         self._bookmark: Bookmark | None = None
 
@@ -196,7 +198,6 @@ class Progress:
         self,
         change: Change,
         timing: Timing,
-        watch: Watch | None,
         missed_until: int | None,
         most: int = 0,
     ) -> Steps[str | None]:
@@ -204,7 +205,7 @@ class Progress:
 
         The latest few get records, or the latest `most`. Returns the name of the newest.
         """
-        before, at = self.seen, self._at
+        before, at, watch = self.seen, self._at, self.watch
         if watch and watch.stored_seen > self.head.seen:
             self.found_data_loss = True  # what ran since can't be known, so it isn't called missed
             self.seen = max(self.seen, at)
@@ -335,9 +336,9 @@ class Progress:
             return self._bookmark not in stored or self.kept != self.head.kept
         return self.found_data_loss or state != self._stored_state
 
-    def confirm(self, watch: Watch, was_saved: bool) -> None:
+    def confirm(self, was_saved: bool) -> None:
         """Once the step is committed: remember how far the store has got."""
-        if watch.served_since is None:
+        if (watch := self.watch) is None or watch.served_since is None:
             return
         if was_saved:
             watch.stored_seen = self.head.seen if self._bookmark else self.seen

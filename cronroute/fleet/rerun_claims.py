@@ -51,9 +51,8 @@ class RerunClaim(GroupClaim):
     def prepare(cls, request: Request) -> None:
         occurrence, now = request.occurrence, request.clock.time()
         request.record_name = rerun_name(occurrence.at, now, request.caller)
-        details = {"trace": occurrence.trace_id, "claimed": round(now, 3)}
-        trigger = occurrence.trigger
-        request.writer = RecordWriter(details | {"source": trigger.source, "event": trigger.name})
+        details = {"source": occurrence.trigger.source, "event": occurrence.trigger.name}
+        request.writer = RecordWriter(occurrence.trace_id, now, **details)
 
     def submit(self, batch: Batch) -> None:
         batch.steps.append(self._claiming)

@@ -16,7 +16,6 @@ from cronroute.core.report import Report, Run, Status
 from cronroute.core.router import Router
 from cronroute.core.triggers import RERUN, Event, in_utc
 from cronroute.errors import LockHeld, StoreUnavailable, ValidationError
-from cronroute.fleet.declarations import declared
 from cronroute.fleet.format import Record, TaskRows, event_name, instant_name
 from cronroute.fleet.ledger import Ledger, RunOccurrence
 from cronroute.fleet.lock import holding
@@ -50,7 +49,7 @@ class Reruns:
         self._upstream = upstream
         self._env = env
         self._node = target.node
-        self._rows = declared(target.node).rows
+        self._rows = target.rows_of(target.node)
 
     async def rerun(self, at: datetime) -> Report:
         instant = await self._checked_instant(in_utc(at, "rerun's `at`").timestamp())
@@ -98,6 +97,7 @@ class Reruns:
         occurrence.results = await Transactions(self._store).result_of(reading)
         unless_succeeded = self._node.name if name == "backfill" else None
         ledger = Ledger(self._store, self._router.graph.nodes, RerunClaim, detail=unless_succeeded)
+        ledger.schedule = target.rows
         refusals: list[BaseException] = []
         ledger.on_claimed = lambda claims: refusals.extend(
             each.refusal.error for each in claims.groups if each.refusal and each.refusal.error

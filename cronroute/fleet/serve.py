@@ -104,7 +104,7 @@ class Server:
         self._router.prepare()
         loop = asyncio.get_running_loop()
         self._replica = replica = Replica(self._router, self._run_and_report, is_serving=True)
-        replica.ledger.store, replica.ledger.sessions = self._store, self._sessions
+        replica.ledger.store, replica.ledger.on_session = self._store, self._sessions.add
         replica.ledger.on_claimed = self._note_claims
         replica.catch_up.on_change = lambda: call_on(loop, self._alarm.set)
         self._until = until

@@ -231,8 +231,8 @@ class Session:
 
     async def wait_until_written(self) -> None:
         """Wait until what it was given is in the store, or has had its time."""
-        for batch in list(self._batches):
-            await batch
+        if self._batches and self._latest_batch:  # they end in order
+            await self._latest_batch.done.wait()
         if self._backlog:  # the process may be about to end
             await asyncio.wait(map(asyncio.wrap_future, self._backlog), timeout=CALL_LIMIT)
         if self._closing:

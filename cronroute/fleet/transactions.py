@@ -3,6 +3,8 @@
 A step is a generator. It yields the keys or the scan that it needs, is sent what they hold, and
 leaves its writes in a Change. If a row that it read has changed since, it is run again. So it is
 after a lost reply: every step must recognise its own earlier write.
+
+A step that knows some rows can put them in its Change's `expect`, and they are then not read.
 """
 
 import asyncio
@@ -22,6 +24,7 @@ from cronroute.stores.protocol import CALL_LIMIT, Change, Scan, Store
 
 T = TypeVar("T")
 
+Rows = dict[str, str | None]
 Steps = Generator[list[str] | Scan, Any, T]
 Step = Callable[[Change], Steps[Any]]
 
@@ -148,31 +151,21 @@ class Transactions:
 
     async def _plan(self, steps: Sequence[Step], changes: list[Change]) -> None:
         """Run the steps side by side, so that each round of their reads is one call."""
-        rows: dict[str, str | None] = {}
-        waiting: list[tuple[Steps[Any], Change, list[str] | Scan]] = [
-            (generator, change, request)
-            for step, change in zip(steps, changes, strict=True)
-            if (request := next(generator := step(change), None)) is not None
-        ]
+        rows: Rows = {}
+        waiting = _go_on(
+            (step(change), change.expect, None) for step, change in zip(steps, changes, strict=True)
+        )
         while waiting:
             keys = dict.fromkeys(chain.from_iterable(r for _, _, r in waiting if type(r) is list))
             if unread := [key for key in keys if key not in rows] if rows else list(keys):
                 rows.update(zip(unread, await self.read(unread), strict=True))
             pages = iter(await self.scan([r for _, _, r in waiting if type(r) is Scan]))
-            current, waiting = waiting, []
-            for generator, change, request in current:
-                answer: list[Any]
-                if type(request) is list:
-                    answer, expect = [], change.expect
-                    for key in request:
-                        expect[key] = row = rows[key]
-                        answer.append(row)
-                else:
-                    answer = next(pages)
-                try:
-                    waiting.append((generator, change, generator.send(answer)))
-                except StopIteration:
-                    continue
+            waiting = _go_on(
+                (generator, expect, [expect.setdefault(key, rows[key]) for key in request])
+                if type(request) is list
+                else (generator, expect, next(pages))
+                for generator, expect, request in waiting
+            )
 
     async def read(self, keys: list[str]) -> list[str | None]:
         if self._has_format:
@@ -201,11 +194,27 @@ class Transactions:
         return made[len(first) :]
 
 
+def _go_on(
+    answered: Iterable[tuple[Steps[Any], Rows, Any]],
+) -> list[tuple[Steps[Any], Rows, list[str] | Scan]]:
+    """Send each step its answer. Returns those that then need the store, with what they ask."""
+    waiting = []
+    for generator, expect, answer in answered:
+        try:
+            request = generator.send(answer)
+            while expect and type(request) is list and all(map(expect.__contains__, request)):
+                request = generator.send(list(map(expect.get, request)))
+        except StopIteration:
+            continue
+        waiting.append((generator, expect, request))
+    return waiting
+
+
 def _chunks(steps: Sequence[Step], size: int) -> Iterator[Sequence[Step]]:
     return (steps[first : first + size] for first in range(0, len(steps), size))
 
 
-def putting(rows: dict[str, str | None], ttl: float | None = None) -> Step:
+def putting(rows: Rows, ttl: float | None = None) -> Step:
     """A step that writes these rows whatever they hold."""
 
     def step(change: Change) -> Steps[None]:

@@ -1,6 +1,7 @@
 """Wherever a store is taken, so is a function from `env` to one."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from cronroute.errors import StoreUnavailable, ValidationError
@@ -10,12 +11,16 @@ from cronroute.stores.protocol import Store
 
 StoreSource = Store | Callable[[Any], Store]
 
-_MEMBERS = ("read", "scan", "write", "keep", "any_loop")
+_get_members = attrgetter("read", "scan", "write", "keep", "any_loop")
 _CHOICES = "MemoryStore(), SQLiteStore(path), PostgresStore(url, ...) or RedisStore(url, ...)"
 
 
 def _is_store(value: object) -> bool:
-    return not isinstance(value, type) and all(hasattr(value, name) for name in _MEMBERS)
+    try:
+        _get_members(value)
+    except AttributeError:
+        return False
+    return not isinstance(value, type)
 
 
 def check_source(source: StoreSource) -> StoreSource:

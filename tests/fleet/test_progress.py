@@ -19,5 +19,7 @@ def test_a_write_that_was_only_read_may_be_dropped_by_a_failover(
     was_saved, seen_afterwards, is_loss
 ):
     watch = Watch(served_since=0)
-    progress(101).confirm(watch, was_saved)
+    committed = progress(101)
+    committed.watch = watch
+    committed.confirm(was_saved)
     assert (watch.stored_seen > progress(seen_afterwards).head.seen) == is_loss

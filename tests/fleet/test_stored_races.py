@@ -11,6 +11,7 @@ import pytest
 from cronroute import CronHandler, Task, Tick, ValidationError, with_jitter
 from cronroute.runtime.clock import clock
 from cronroute.stores import MemoryStore
+from tests.fleet.test_stored import App
 from tests.support import START, Link, cancel, serving, virtual
 
 EXPRESSIONS = "*/4 * * * * *", "*/6 * * * * *"
@@ -90,3 +91,65 @@ async def test_nothing_is_doubled_lost_or_left_behind(seed):
     await admin(Tick())
     left = [key for key in sorted(store._rows) if await store.read([key]) != [None]]
     assert left == ["format/version", "scheduled-tasks/work"]
+
+
+class InterruptedLink(Link):
+    """Runs `meanwhile` after a replica has read a schedule, and before it claims its instant."""
+
+    meanwhile = None
+
+    async def write(self, changes):
+        if self.meanwhile and any(key.startswith("runs:") for c in changes for key in c.put):
+            meanwhile, self.meanwhile = self.meanwhile, None
+            await meanwhile()
+        return await super().write(changes)
+
+
+async def delete_and_put(app):
+    await app.schedules.delete("work", "a")
+    await app.put("a", START, payload="new")
+
+
+@pytest.mark.parametrize(
+    ("change", "payloads"),
+    [
+        (lambda app: asyncio.sleep(0), ["old"]),
+        (lambda app: app.put("a", START, payload="new"), ["new"]),
+        (delete_and_put, ["new"]),
+        (lambda app: app.put("a", "@yearly"), []),
+        (lambda app: app.schedules.delete("work", "a"), []),
+        (lambda app: app.admin.pause("work", schedule_id="a"), []),
+        (lambda app: app.admin.pause("work"), []),
+    ],
+)
+@virtual
+async def test_a_change_after_the_read_still_stops_the_claim(change, payloads):
+    app = App(follower=True)
+    await app.put("a", START, payload="old")
+    link = InterruptedLink(app.store)
+    link.meanwhile = lambda: change(app)
+    for _ in range(2):
+        await app.replica(link)(Tick())
+    assert link.meanwhile is None
+    assert [ctx.trigger.payload for ctx in app.contexts] == payloads
+
+
+@virtual
+async def test_a_page_is_read_once_and_its_payloads_are_not_sent_back():
+    app, reads, written = App(), [], []
+    items = [{"id": n, "schedule": START, "payload": "bulky"} for n in range(100)]
+    await app.schedules.put_many("work", items)
+
+    class Watching(Link):
+        async def read(self, keys):
+            reads.append(keys)
+            return await super().read(keys)
+
+        async def write(self, changes):
+            written.extend(changes)
+            return await super().write(changes)
+
+    await app.replica(Watching(app.store))(Tick())
+    assert len(app.ran) == 100
+    assert sum("#" in "".join(keys) for keys in reads) == 1
+    assert "bulky" not in str(written)

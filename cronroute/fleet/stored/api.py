@@ -36,6 +36,7 @@ from cronroute.fleet.stored.nodes import check_id, schedule_of
 from cronroute.fleet.transactions import MOST_STEPS, Steps, Transactions, putting
 from cronroute.runtime.arguments import count
 from cronroute.runtime.clock import clock
+from cronroute.runtime.text import new_id
 from cronroute.schedule import Schedule
 from cronroute.stores.protocol import Change, Scan, Store
 
@@ -192,9 +193,10 @@ class Schedules:
         longest = max((len(each.definition.payload_json) for each in items), default=1)
         size = max(1, min(MOST_STEPS, _MOST_CHARACTERS // longest))
         followers = tuple(sorted(each.name for each in self._chain(node)[1:]))
+        revision = new_id()[:8]
         for first in range(0, len(items), size):
             some = items[first : first + size]
-            await view.run([partial(putting_schedule, each, followers) for each in some])
+            await view.run([partial(putting_schedule, each, followers, revision) for each in some])
         self.local_puts.notify()
 
     async def get(self, task: str, id: str | int, *, env: Any = None) -> StoredSchedule | None:

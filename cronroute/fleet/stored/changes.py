@@ -36,7 +36,6 @@ from cronroute.fleet.stored.checks import Checked
 from cronroute.fleet.stored.index import Entry
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.clock import clock
-from cronroute.schedule import Schedule
 from cronroute.stores.protocol import Change, Store
 from cronroute.stores.source import resolve_store
 
@@ -45,30 +44,34 @@ MOST_RECORDS = 50 * SCHEDULE_KEEP  # far more than one schedule ever has
 MOST_NAMED = 2 * SCHEDULE_KEEP  # instants in a tombstone. Its floor stands for older ones.
 
 
-def putting_schedule(checked: Checked, followers: tuple[str, ...], change: Change) -> Steps[None]:
+def putting_schedule(
+    checked: Checked, followers: tuple[str, ...], revision: str, change: Change
+) -> Steps[None]:
     rows, new, schedule, _ = checked
     state_key = TaskRows(rows.task, rows).state
     row, state_row = yield [rows.definition, state_key]
     old = Definition.read(row) if row else None
+    state = read_state(state_row) if state_row else State(born=new.since)
+    state = state._replace(revision=revision)
     if old and old.schedule == new.schedule:  # its instants stay as they are, even one that is due
         if old.payload_json != new.payload_json:
             change.put[rows.definition] = str(new._replace(since=old.since))
+            change.put[state_key] = write_state(state)
         return
     change.put[rows.definition] = str(new)
-    state = read_state(state_row) if state_row else State(born=new.since)
     state = state if old else state._replace(followers=followers)
     now = math.floor(clock().time())
-    state = move_entry(change, rows, state, schedule, new.since)
+    state = move_entry(change, rows, state, new.since, schedule.next_timestamp(new.since))
     # A one-off that is already due may be older than a pause that ended before it was put.
     is_late = state.due is not None and state.due <= now
     change.put[state_key] = write_state(state._replace(noticed=("put", now) if is_late else None))
 
 
 def move_entry(
-    change: Change, rows: ScheduleRows, state: State, schedule: Schedule, after: int
+    change: Change, rows: ScheduleRows, state: State, after: int, due: int | None
 ) -> State:
-    """List the schedule under its first instant after `after`, or for removal if it has none."""
-    due, what = schedule.next_timestamp(after), LOOK
+    """List the schedule under `due`, its first instant after `after`. With none, for removal."""
+    what = LOOK
     if due is None:
         due, what = max(after, int(clock().time())) + KEEP_ENDED, REMOVE
     if state.due is not None:

@@ -20,7 +20,9 @@ from cronroute.fleet.history import MOST_TASKS
 from cronroute.fleet.transactions import Transactions
 from cronroute.stores.protocol import Scan
 
-PAGE = 250  # entries. Their payloads are read in one call, and each may be 64 KB.
+# Entries that are read and claimed together. Each payload may be 64 KB, and with more runs in
+# flight the garbage collector costs what the larger batch saves.
+PAGE = 125
 SERVING_LEAD = 1  # seconds. A tick stands for a minute, so there a smaller lead says nothing.
 
 

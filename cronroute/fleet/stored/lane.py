@@ -6,6 +6,7 @@ What it has no room for stays in the index, where other replicas find it.
 from __future__ import annotations
 
 import asyncio
+import json
 import math
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,16 +22,17 @@ from cronroute.core.triggers import CLOCK_SKEW, Tick
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.fleet.catch_up import ON_TIME
 from cronroute.fleet.declarations import shortest_ttl
-from cronroute.fleet.format import Definition, TaskRows
+from cronroute.fleet.format import Definition
 from cronroute.fleet.ledger import Claims, Ledger, RunOccurrence
 from cronroute.fleet.news import announce_news
 from cronroute.fleet.session import Session
 from cronroute.fleet.stored.changes import clear_lock_stores, removing
-from cronroute.fleet.stored.claims import Due, Start, StoredClaim, passing_over
-from cronroute.fleet.stored.index import Entry
-from cronroute.fleet.stored.nodes import Target
-from cronroute.fleet.stored.waves import Stage, Wave
-from cronroute.fleet.transactions import Step, Transactions
+from cronroute.fleet.stored.claims import StoredClaim, passing_over
+from cronroute.fleet.stored.due import Due, Page, Timetable
+from cronroute.fleet.stored.index import PAGE, Entry
+from cronroute.fleet.stored.nodes import schedule_of
+from cronroute.fleet.stored.waves import CLAIMED, ENDED, PLACED, Start, Wave
+from cronroute.fleet.transactions import Step
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import log
 from cronroute.runtime.places import DEFAULT_THREADS
@@ -39,8 +41,6 @@ from cronroute.stores.protocol import Store
 from cronroute.stores.source import resolve_store
 
 MOST_RUNNING = 10_000  # for one task, in one process
-WAVE = 125  # runs. With more in flight, the garbage collector costs more than the batch saves.
-MOST_CHARACTERS = 2_000_000  # of payloads in one wave
 QUICK_RUN = 0.1  # seconds. It is worth waiting this long for a wave to free its places.
 
 
@@ -50,8 +50,8 @@ class StoredTick(Tick):
 
     payload: Any  # type: ignore[misc]
 
-    def __init__(self, at: datetime, payload: Any) -> None:
-        Tick.__init__(self, at=at)
+    def __init__(self, at: int, payload: Any) -> None:
+        Tick.__init__(self, at=datetime.fromtimestamp(at, UTC))
         object.__setattr__(self, "payload", payload)
 
 
@@ -84,7 +84,7 @@ class Lane:
         self.has_moved_index = False  # if so, the time of the next entry has changed
         self._setting = setting
         self._running = 0
-        self._last_wave: Wave | None = None
+        self._unclaimed: list[Wave] = []
         self._has_room = asyncio.Event()
         self._backlogs: set[str] = set()  # the ids whose next instants wait for a run here
 
@@ -98,28 +98,29 @@ class Lane:
         # A schedule may be listed twice. Its later entry waits for the next look.
         oldest = {e.rows.id: e for e in reversed(entries) if e.rows.id not in self._backlogs}
         entries = [entry for entry in entries if oldest.get(entry.rows.id) is entry]
-        if not entries:
+        if not entries or self.task not in setting.router.graph.nodes:
             return
-        store = setting.store()
-        definitions = await Transactions(store).read([entry.rows.definition for entry in entries])
-        if self.task not in setting.router.graph.nodes:
-            return
-        (group,) = setting.router.groups_from(self.task)
+        store, (group,) = setting.store(), setting.router.groups_from(self.task)
+        page = Page(group)
+        await page.read(store, entries)
         # One session for them all, so that they cost one heartbeat.
         session = Session(store, new_id(), shortest_ttl([job.node for job in group]))
+        setting.ledger.on_session(session)
         try:
             live, gone = [], []
-            for entry, row in zip(entries, definitions, strict=True):
+            for entry in entries:
+                row = page.rows.pop(entry.rows.definition)
                 if row is None or entry.is_removal:
                     gone.append((entry, row))
                 else:
                     live.append((entry, row))
-            for wave in _split_into_waves(live, group[0].node.needs_place_first):
+            size = DEFAULT_THREADS if group[0].node.needs_place_first else PAGE
+            for first in range(0, len(live), size):
                 if session.is_open and not session.is_alive:
                     raise StoreUnavailable(f"A lease in {store!r} couldn't be renewed in time.")
                 if setting.router.graph.nodes.get(self.task) is not group[0].node:
                     return  # it was removed or replaced while the last wave waited
-                await self._take_wave(wave, group, session, looked_at)
+                await self._take_wave(live[first : first + size], page, session, looked_at)
             await self._remove(gone, group, session)
         finally:
             session.leave()
@@ -127,18 +128,20 @@ class Lane:
                 setting.spawn(session.wait_until_written())
 
     async def _take_wave(
-        self, found: list[tuple[Entry, str]], group: Group, session: Session, looked_at: int
+        self, found: list[tuple[Entry, str]], page: Page, session: Session, looked_at: int
     ) -> None:
+        # While the store writes one wave, the next is made ready, and then a page is read.
+        await self.wait_until_claimed(but_last=1)
         while self._running + len(found) > MOST_RUNNING:
             self._has_room.clear()
             await self._has_room.wait()
         # A tick stands for a minute.
         slack = ON_TIME if self._setting.tick_at is None else CLOCK_SKEW
         looked_at = min(looked_at, self._setting.now())  # a fast clock may have been put right
-        earliest = math.ceil(looked_at - max(group[0].node.catch_up, slack))
+        earliest = math.ceil(looked_at - max(page.group[0].node.catch_up, slack))
         runs: list[tuple[Due, int]] = []
         too_late: list[Step] = []
-        for due in self._read(found, group):
+        for due in self._read(found, page):
             if due.entry.is_slightly_ahead:
                 if (instant := due.instant_to_run(math.ceil(looked_at - ON_TIME))) is not None:
                     runs.append((due, instant))
@@ -147,80 +150,92 @@ class Lane:
             else:
                 runs.append((due, instant))
         if runs:
-            await self._start(runs, session)
+            await self._start(runs, session, page.group[0].node.needs_place_first)
         if too_late:
             await session.commit(*too_late)
             self.has_moved_index = True
             self._setting.spawn(_finish_announcing(self._announce(session), session))
 
-    def _read(self, found: list[tuple[Entry, str]], group: Group) -> Iterator[Due]:
-        task_states = {job.node.name: TaskRows(job.node.name).state for job in group}
-        now = self._setting.now()
+    def _read(self, found: list[tuple[Entry, str]], page: Page) -> Iterator[Due]:
+        now, timetables = self._setting.now(), dict[str, Timetable]()
         for entry, row in found:
+            definition = Definition.read(row)
             try:
-                target = Target(group[0].node, entry.rows, Definition.read(row))
+                if (timetable := timetables.get(definition.schedule)) is None:
+                    timetable = Timetable(page.group, schedule_of(definition), now)
+                    timetables[definition.schedule] = timetable
             except ValidationError as error:  # say, its zone is newer than this replica's tzdata
                 if self.task not in self._setting.unreadable:
                     self._setting.unreadable.add(self.task)
                     text = "can't read the schedule %r of %r, and leaves it to other replicas: %s"
                     log.error(text, entry.rows.id, self.task, error)
             else:
-                yield Due(entry, row, target, target.adapt_group(group), now, task_states)
+                yield Due(entry, row, definition, timetable, page)
 
-    async def _start(self, runs: list[tuple[Due, int]], session: Session) -> None:
+    async def _start(
+        self, runs: list[tuple[Due, int]], session: Session, needs_places: bool
+    ) -> None:
         wave = Wave(len(runs))
-        for number, (due, instant) in enumerate(runs):
+        for due, instant in runs:
             self._running += 1
-            self._setting.spawn(self._run(Start(due, wave, number), instant, session))
+            self._setting.spawn(self._run(Start(due, instant, wave), session))
         await asyncio.sleep(0)  # each run enters the session, which then stays open for it
-        # One wave is made ready while the store writes the one before.
-        await self.wait_until_claimed()
-        self._last_wave = wave
-        if runs[0][0].target.node.needs_place_first:
+        self._unclaimed.append(wave)
+        if needs_places:
             await self.wait_until_claimed()
-            await wave.wait_until(Stage.PLACED)
+            await wave.wait_until(PLACED)
             # A run that has its place when it is claimed needs no second write to start.
-            await wave.wait_until(Stage.ENDED, QUICK_RUN)
+            await wave.wait_until(ENDED, QUICK_RUN)
 
-    async def wait_until_claimed(self) -> None:
+    async def wait_until_claimed(self, but_last: int = 0) -> None:
         """Call it after the last `take`. It raises as that does."""
-        wave, self._last_wave = self._last_wave, None
-        if wave:
-            await wave.wait_until(Stage.CLAIMED)
+        while len(self._unclaimed) > but_last:
+            wave = self._unclaimed.pop(0)
+            await wave.wait_until(CLAIMED)
             self.has_moved_index |= wave.has_moved_index
             if wave.error:
+                self._unclaimed.clear()
                 raise wave.error
 
-    async def _run(self, start: Start, instant: int, session: Session) -> None:
+    async def _run(self, start: Start, session: Session) -> None:
         setting, due = self._setting, start.due
-        id, base = due.entry.rows.id, setting.ledger
-
-        def on_claimed(claims: Claims) -> None:
-            base.on_claimed(claims)
-            for group in claims.groups:
-                cast(StoredClaim, group).tell_wave()
-            start.reach(Stage.CLAIMED)
-
-        if is_backlog := due.is_backlog(instant):
+        id, report = due.entry.rows.id, None
+        if start.is_backlog:
             self._backlogs.add(id)
-        report = Report()
         try:
-            tick = StoredTick(datetime.fromtimestamp(due.now, UTC), due.target.payload)
-            ledger = Ledger(session.store, base.nodes, StoredClaim, is_late=True, detail=start)
-            ledger.on_claimed, ledger.sessions = on_claimed, base.sessions
-            ledger.shared_session = session
-            occurrence = Occurrence.of_instant(tick, instant, setting.env, id)
-            report = await setting.run(occurrence, [due.group], ledger)
+            tick = StoredTick(due.timetable.now, json.loads(due.definition.payload_json))
+            occurrence = Occurrence.of_instant(tick, start.instant, setting.env, id)
+            ledger = Ledger(
+                session.store,
+                setting.ledger.nodes,
+                StoredClaim,
+                is_late=True,
+                on_claimed=self._note_claims,
+                on_session=setting.ledger.on_session,
+                shared_session=session,
+                schedule=due.entry.rows,
+                detail=start,
+            )
+            report = await setting.run(occurrence, [due.timetable.group], ledger)
         except Exception:
             log.exception("a stored schedule's run broke off")
         finally:
-            start.reach(Stage.ENDED)
-            if is_backlog:
+            start.reach(ENDED)
+            if start.is_backlog:
                 self._backlogs.discard(id)
             self._running -= 1
             self._has_room.set()
+            # A wave's last run waits for all their outcomes, in case the process is about to end.
+            if not (start.wave.yet_to_reach[ENDED] and due.timetable.coalesce):
+                await session.wait_until_written()
         if report:
             setting.on_report(report, due)
+
+    def _note_claims(self, claims: Claims) -> None:
+        self._setting.ledger.on_claimed(claims)
+        for group in claims.groups:
+            cast(StoredClaim, group).tell_wave()
+        claims.ledger.detail.reach(CLAIMED)
 
     async def _remove(
         self, gone: list[tuple[Entry, str | None]], group: Group, session: Session
@@ -234,15 +249,6 @@ class Lane:
 
     def _announce(self, session: Session) -> asyncio.Task[None]:
         return announce_news(session, self._setting.ledger.nodes, self._setting.env)
-
-
-def _split_into_waves(
-    found: list[tuple[Entry, str]], needs_places: bool
-) -> Iterator[list[tuple[Entry, str]]]:
-    if found:
-        size = max(1, MOST_CHARACTERS // max(len(row) for _, row in found))
-        size = min(size, DEFAULT_THREADS if needs_places else WAVE)
-        yield from (found[first : first + size] for first in range(0, len(found), size))
 
 
 async def _finish_announcing(announcing: asyncio.Task[None], session: Session) -> None:

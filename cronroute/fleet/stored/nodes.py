@@ -12,7 +12,6 @@ from cronroute.core.plan import Group, Job
 from cronroute.core.router import Router
 from cronroute.core.triggers import check_name
 from cronroute.errors import ValidationError
-from cronroute.fleet.declarations import Declared
 from cronroute.fleet.format import Definition, ScheduleRows, TaskRows
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.schedule import Schedule, bind_schedule
@@ -41,20 +40,11 @@ class Target:
         return json.loads(self.definition.payload_json) if self.definition else None
 
     def adapt(self, node: Node) -> Node:
-        """A task that runs with this one, with this schedule and this schedule's rows."""
-        if self.schedule is None:
-            return node
-        twin = node.on_schedule(self.schedule)
-        twin.ledger_data = Declared(twin, TaskRows(node.name, self.rows))
-        return twin
+        """A task that runs with this one, on this schedule."""
+        return node if self.schedule is None else node.on_schedule(self.schedule)
 
-    def adapt_group(self, group: Group) -> Group:
-        if len(group) == 1 and group[0].node.name == self.node.name:
-            return [Job(self.node, (), [])]
-        jobs = {job.node.name: Job(self.adapt(job.node), job.after, []) for job in group}
-        for job in group:
-            jobs[job.node.name].dependents.extend(jobs[d.node.name] for d in job.dependents)
-        return list(jobs.values())
+    def rows_of(self, node: Node) -> TaskRows:
+        return TaskRows(node.name, self.rows)
 
     def groups(self, router: Router, upstream_at: int | None) -> list[Group]:
         """It and its followers. With `upstream_at`, also its dependencies that were due then."""
@@ -64,12 +54,20 @@ class Target:
             return node.origin == root if root else node.is_due(upstream_at or 0)
 
         groups = router.groups_from(self.node.name, None if upstream_at is None else is_needed)
-        return [self.adapt_group(group) for group in groups] if self.rows else groups
+        return [on_schedule(group, self.schedule) for group in groups] if self.schedule else groups
 
     def check_exists(self) -> Steps[None]:
         """In a step, so that it leaves no rows behind for a schedule that has just been deleted."""
         if self.rows and (yield [self.rows.definition]) == [None]:
             raise _no_such_schedule(self.rows)
+
+
+def on_schedule(group: Group, schedule: Schedule) -> Group:
+    """The same tasks, due by a stored schedule."""
+    jobs = {job.node.name: Job(job.node.on_schedule(schedule), job.after, []) for job in group}
+    for job in group:
+        jobs[job.node.name].dependents.extend(jobs[each.node.name] for each in job.dependents)
+    return list(jobs.values())
 
 
 def schedule_of(definition: Definition) -> Schedule:

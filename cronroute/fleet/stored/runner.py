@@ -16,7 +16,7 @@ from cronroute.errors import StoreUnavailable
 from cronroute.fleet.format import TASKS_WITH_SCHEDULES, escape
 from cronroute.fleet.ledger import Ledger, RunOccurrence
 from cronroute.fleet.stored.allowance import Allowance
-from cronroute.fleet.stored.claims import Due
+from cronroute.fleet.stored.due import Due
 from cronroute.fleet.stored.index import PAGE, Entry, due_pages, glance, oldest_due
 from cronroute.fleet.stored.lane import Lane, Setting
 from cronroute.fleet.transactions import Transactions, putting
@@ -98,7 +98,7 @@ class _Ticking:
 
     def _note_report(self, report: Report, due: Due) -> None:
         self._reports.append(report)
-        if not due.target.node.coalesce and not report.deferred:
+        if not due.timetable.coalesce and not report.deferred:
             self._backlogged.add(due.entry.rows.task)
 
     async def _report_outage(self, tasks: list[str], error: StoreUnavailable) -> None:
@@ -181,7 +181,7 @@ class _Serving:
 
     def _note_report(self, report: Report, due: Due) -> None:
         # Its next instant may have been waiting for this run.
-        if not (due.target.node.coalesce or due.entry.is_slightly_ahead):
+        if not (due.timetable.coalesce or due.entry.is_slightly_ahead):
             self._alarm.set()
 
     def _note_fault(self, task: str | None, error: Exception) -> None:
