@@ -15,6 +15,8 @@ from cronroute.runtime.tasks import call_on
 T = TypeVar("T")
 
 IDLE_SECONDS = 10
+LARGE_REQUEST = 100
+HEAD_START = 0.002  # seconds. Python lets a busy thread hold up the others for 0.005.
 
 
 class Threads:
@@ -42,11 +44,19 @@ class Threads:
 
     async def run(self, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn` in a thread. If cancelled before a thread is free, it is never called."""
-        job = self.submit(fn, *args)
-        try:
-            return await join(job)
-        finally:
-            job.cancel()
+        return await _result_of(self.submit(fn, *args))
+
+    async def ask_server(self, size: int, exchange: Callable[..., T], *args: Any) -> T:
+        """Like `run`, for a function that calls its last argument once it has sent a request.
+
+        If that has many items (`size`), the event loop stands still until then, or for a moment.
+        A busy loop would keep the interpreter's lock from the thread, and leave the server idle.
+        """
+        is_sent = threading.Event()
+        job = self.submit(exchange, *args, is_sent.set)
+        if size >= LARGE_REQUEST:
+            is_sent.wait(HEAD_START)
+        return await _result_of(job)
 
     def _wake_or_start_worker(self) -> None:
         # Only one at a time: it wakes the next if work is left, so quick jobs share a few threads.
@@ -97,6 +107,13 @@ class Threads:
             except BaseException as error:
                 job.set_exception(error)
         return True
+
+
+async def _result_of(job: "Future[T]") -> T:
+    try:
+        return await join(job)
+    finally:
+        job.cancel()
 
 
 def join(job: "Future[T]") -> "asyncio.Future[T]":

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 from uuid import uuid4
@@ -174,23 +175,66 @@ def test_processes_see_no_write_skew_and_no_deadlock(postgres, namespace, bounce
         assert len({name.partition("-")[0] for name, _ in winners}) == len(winners) == contests
 
 
+@contextmanager
+def write_behind_a_rival(postgres, store, changes, sets="value = 'new'"):
+    """The write waits for a rival that has changed "a/watched", and commits as the block ends."""
+    with ThreadPoolExecutor() as threads, psycopg.connect(postgres.url) as rival:
+        rival.execute(
+            "INSERT INTO cronroute VALUES (%s || '/a/watched', '', '', 'new')"
+            f" ON CONFLICT (key, key_digest) DO UPDATE SET {sets}",
+            [store.namespace],
+        )
+        waiting = threads.submit(asyncio.run, store.write(changes))
+        wait_until(lambda: postgres.sql("SELECT 1 FROM pg_locks WHERE NOT granted"), "the wait")
+        yield waiting
+
+
 @pytest.mark.parametrize("before", [None, "old"])
 def test_a_row_that_is_only_expected_is_checked_after_its_writer_commits(postgres, before):
     store = new(postgres.url)
     put(store, "a/watched", before)
-    with psycopg.connect(postgres.url) as rival, ThreadPoolExecutor() as threads:
-        rival.execute(
-            "INSERT INTO cronroute VALUES (%s, 'a/watched', '', '', 'new')"
-            " ON CONFLICT (namespace, key, key_digest) DO UPDATE SET value = 'new'",
-            [store.namespace],
-        )
-        change = Change({"a/watched": before}, {"a/result": "x"}, {})
-        waiting = threads.submit(asyncio.run, store.write([change]))
-        wait_until(lambda: postgres.sql("SELECT 1 FROM pg_locks WHERE NOT granted"), "the wait")
+    put(store, "a/old", "old")
+    changes = [
+        Change({"a/watched": before}, {"a/early": "x", "a/old": None, "z/late": "x"}, {}),
+        Change({"a/free": None}, {"a/unrelated": "x"}, {}),
+    ]
+    with write_behind_a_rival(postgres, store, changes) as waiting:
         put(store, "a/other", "x")  # neither other rows nor reads are held up
         assert get(store, "a/watched") == before
-        rival.commit()
-        assert waiting.result() == [False]
+    assert waiting.result() == [False, True]
+    left = "SELECT key FROM cronroute WHERE starts_with(key, %s) ORDER BY key"
+    names = [key.rpartition("/")[2] for (key,) in postgres.sql(left, [store.namespace])]
+    assert names == ["old", "other", "unrelated", "watched"]
+
+
+@pytest.mark.parametrize("before", [None, "old"])
+@pytest.mark.parametrize("value", [None, "mine"])
+def test_a_change_that_expects_nothing_is_made_after_a_rival(postgres, before, value):
+    store = new(postgres.url)
+    put(store, "a/watched", before)
+    change = Change({}, {"a/early": "x", "a/watched": value}, {})
+    with write_behind_a_rival(postgres, store, [change]) as waiting:
+        pass
+    assert waiting.result() == [True]
+    assert asyncio.run(store.read(["a/early", "a/watched"])) == ["x", value]
+
+
+def test_a_row_that_expires_while_its_lock_is_awaited_is_not_renewed(postgres):
+    store = new(postgres.url)
+    assert asyncio.run(store.write([Change({}, {"a/watched": "1"}, {"a/watched": 1})])) == [True]
+    renewal = Change({"a/watched": "1"}, {"a/watched": "1"}, {"a/watched": 60})
+    only_locks = "value = NULL WHERE false"
+    with write_behind_a_rival(postgres, store, [renewal], only_locks) as waiting:
+        wait_until(lambda: get(store, "a/watched") is None, "it to expire")
+    assert waiting.result() == [False]
+
+
+def test_a_change_that_has_already_lost_waits_for_no_lock(postgres):
+    store = new(postgres.url)
+    put(store, "a/watched", "old")
+    with write_behind_a_rival(postgres, store, [Change({}, {"a/watched": "x"}, {})]):
+        loser = Change({"a/watched": "older"}, {"a/watched": "mine"}, {})
+        assert asyncio.run(store.write([loser])) == [False]
 
 
 @pytest.mark.parametrize("bounced", [False, True])
@@ -257,7 +301,7 @@ def test_the_work_of_a_call_does_not_grow_with_the_table(postgres):
     put(store, "a/1", "x")
     # The planner's statistics stay those of a table with one row.
     postgres.sql("ALTER TABLE cronroute SET (autovacuum_enabled = off); ANALYZE cronroute", url=url)
-    fill = "INSERT INTO cronroute SELECT 'shop', %s || n, '', '', 'x', %s"
+    fill = "INSERT INTO cronroute SELECT 'shop/' || %s || n, '', '', 'x', %s"
     fill += " FROM generate_series(1, 30000) AS n"
     postgres.sql(fill, ["live/", 1e10], url=url)
     postgres.sql(fill, ["expired/", 1], url=url)

@@ -43,7 +43,7 @@ class PostgresStore:
     def __init__(
         self, url_or_pool: object, *, namespace: str, keep: int = DEFAULT_KEEP, create: bool = True
     ) -> None:
-        self._escaped_namespace = escape_namespace(namespace, "database")
+        self._prefix = escape_namespace(namespace, "database") + "/"
         if len(namespace) > _LONGEST_NAMESPACE:
             raise ValidationError(f"namespace can have at most {_LONGEST_NAMESPACE} characters.")
         self.namespace = namespace
@@ -71,12 +71,16 @@ class PostgresStore:
 
     async def read(self, keys: Sequence[str]) -> list[str | None]:
         """Return each key's value, or None. See `Store.read`."""
-        values = await self._run(queries.READ, keys=queries.text_array(keys)) if keys else None
+        if not keys:
+            return []
+        values = await self._run(queries.READ, len(keys), keys=queries.text_array(keys))
         return values or [None] * len(keys)
 
     async def scan(self, scans: Sequence[Scan]) -> list[list[tuple[str, str]]]:
         """Return the rows that each scan asks for. See `Store.scan`."""
-        pages = await self._run(queries.SCAN, scans=to_json(list(scans))) if scans else None
+        if not scans:
+            return []
+        pages = await self._run(queries.SCAN, len(scans), scans=to_json(list(scans)))
         return [list(map(tuple, page)) for page in pages or [[]] * len(scans)]
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
@@ -84,9 +88,11 @@ class PostgresStore:
         made = [True] * len(changes)
         undecided = {number: each for number, each in enumerate(changes) if each.expect or each.put}
         while undecided:
-            answer = await self._run(queries.WRITE, **queries.write_arguments(undecided))
+            answer = await self._run(
+                queries.WRITE, len(undecided), **queries.write_arguments(undecided)
+            )
             if answer is None:
-                await self._run(queries.CREATE)
+                await self._run(queries.CREATE, 1)
                 continue
             refused, overtaken = answer
             for number in refused:
@@ -94,10 +100,10 @@ class PostgresStore:
             undecided = {number: changes[number] for number in overtaken}
         return made
 
-    async def _run(self, query: str, **arguments: str) -> list[Any] | None:
+    async def _run(self, query: str, size: int, **arguments: str) -> list[Any] | None:
         """Return the query's answer, or None if the table is yet to be created."""
-        arguments["namespace"] = self._escaped_namespace
-        answer = await self._threads.run(self._database.run, query, arguments)
+        arguments["prefix"] = self._prefix
+        answer = await self._threads.ask_server(size, self._database.run, query, arguments)
         if answer is None and not self._create:
             raise StoreUnavailable(
                 f"PostgreSQL at {self._database.name} has no table `cronroute`, and the store has"

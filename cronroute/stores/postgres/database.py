@@ -5,7 +5,7 @@ import os
 import selectors
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,11 +43,13 @@ class Database:
     def close(self) -> None:
         _close(self._opened)
 
-    def run(self, query: str, arguments: dict[str, str]) -> list[Any] | None:
+    def run(
+        self, query: str, arguments: dict[str, str], on_sent: Callable[[], object]
+    ) -> list[Any] | None:
         """Return the JSON that the query selects, or None if its table doesn't exist."""
         try:
             with self._connection() as connection:
-                return _answer(_exchange(connection, _bind(connection, query, arguments)))
+                return _answer(_exchange(connection, _bind(connection, query, arguments), on_sent))
         except (psycopg.Error, OSError) as error:
             self._in_doubt = True
             problem = " ".join(str(error).split())
@@ -112,7 +114,7 @@ def _bind(connection: PGconn, query: str, arguments: dict[str, str]) -> bytes:
     }
 
 
-def _exchange(connection: PGconn, message: bytes) -> list[PGresult]:
+def _exchange(connection: PGconn, message: bytes, on_sent: Callable[[], object]) -> list[PGresult]:
     """Send a message and collect its results.
 
     A cursor would wait for ever on a server that has gone silent, and would open a transaction of
@@ -128,6 +130,7 @@ def _exchange(connection: PGconn, message: bytes) -> list[PGresult]:
     connection.send_query(message)
     while connection.flush():
         wait_for(selectors.EVENT_READ | selectors.EVENT_WRITE)
+    on_sent()
     results: list[PGresult] = []
     while True:
         while connection.is_busy():

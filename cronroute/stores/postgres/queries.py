@@ -11,21 +11,20 @@ from cronroute.runtime.text import to_json
 from cronroute.stores.protocol import Change, purge_limit
 
 # An index entry can't be much over 2 KB, and a key can. So `key` holds only this many characters,
-# `key_rest` any others, and `key_digest` tells apart the long keys that start alike.
+# `key_rest` any others, and `key_digest` tells apart the long keys that start alike. The namespace
+# is a prefix of `key`, as a column of its own makes each lookup a fifth slower.
 _INDEXED = 1000
 
 TABLE = """\
 CREATE TABLE IF NOT EXISTS cronroute (
-    namespace text COLLATE "C",
     key text COLLATE "C",
     key_digest bytea,
     key_rest text COLLATE "C" NOT NULL,
     value text,
     expires double precision,
-    PRIMARY KEY (namespace, key, key_digest)
+    PRIMARY KEY (key, key_digest)
 );
-CREATE INDEX IF NOT EXISTS cronroute_expires ON cronroute (namespace, expires)
-    WHERE expires IS NOT NULL;
+CREATE INDEX IF NOT EXISTS cronroute_expires ON cronroute (expires) WHERE expires IS NOT NULL;
 """
 
 # Without the lock, two replicas can both pass IF NOT EXISTS, and one then fails.
@@ -46,6 +45,7 @@ SET LOCAL jit = off;
 
 _CLOCK = "date_part('epoch', clock_timestamp())"  # it moves on while a lock is awaited
 _STARTED = "date_part('epoch', statement_timestamp())"
+_NAME = "substr(key, length(%(prefix)s) + 1) || key_rest"  # a row's key, as the caller knows it
 _ALIVE = f"(expires IS NULL OR expires > {_STARTED})"
 
 
@@ -53,21 +53,24 @@ def _if_long(key: str, then: str, otherwise: str = "''") -> str:
     return f"CASE WHEN octet_length({key}) > {_INDEXED} THEN {then} ELSE {otherwise} END"
 
 
+def _indexed(key: str) -> str:
+    return f"%(prefix)s || {_if_long(key, f'left({key}, {_INDEXED})', key)}"
+
+
 def _primary_key(key: str) -> str:
     digest = _if_long(key, f"sha256(convert_to({key}, 'UTF8'))")
-    return f"%(namespace)s, {_if_long(key, f'left({key}, {_INDEXED})', key)}, {digest}"
+    return f"{_indexed(key)}, {digest}"
 
 
 def _row_of(key: str) -> str:
-    return f"cronroute WHERE (namespace, key, key_digest) = ({_primary_key(key)})"
+    return f"cronroute WHERE (key, key_digest) = ({_primary_key(key)})"
 
 
 def _page(order: str) -> str:
     return f"""ARRAY(
-        SELECT json_build_array(key || key_rest, value) FROM cronroute
-        WHERE namespace = %(namespace)s
-            AND key BETWEEN left(scan->>0, {_INDEXED}) AND left(scan->>1, {_INDEXED})
-            AND key || key_rest >= scan->>0 AND key || key_rest < scan->>1 AND {_ALIVE}
+        SELECT json_build_array({_NAME}, value) FROM cronroute
+        WHERE key BETWEEN {_indexed("(scan->>0)")} AND {_indexed("(scan->>1)")}
+            AND {_NAME} >= scan->>0 AND {_NAME} < scan->>1 AND {_ALIVE}
         ORDER BY key {order}, key_rest {order} LIMIT least((scan->>2)::numeric, 1e15))"""
 
 
@@ -113,11 +116,11 @@ WITH found AS MATERIALIZED (
     SELECT name, number, new_value, ttl FROM found
     WHERE place IS NULL AND number NOT IN (TABLE refused UNION ALL TABLE not_locked)
 ), inserted AS (
-    INSERT INTO cronroute (namespace, key, key_digest, key_rest, value, expires)
+    INSERT INTO cronroute (key, key_digest, key_rest, value, expires)
     SELECT {_primary_key("name")}, {_if_long("name", f"substr(name, {_INDEXED + 1})")},
         new_value, {_CLOCK} + ttl
     FROM absent ON CONFLICT DO NOTHING
-    RETURNING ctid AS place, key || key_rest AS name, value
+    RETURNING ctid AS place, {_NAME} AS name, value
 ), overtaken AS MATERIALIZED (
     TABLE not_locked UNION SELECT number FROM absent WHERE name NOT IN (SELECT name FROM inserted)
 ), made AS MATERIALIZED (
@@ -139,7 +142,7 @@ SELECT json_build_array(ARRAY(TABLE refused), ARRAY(TABLE overtaken)),
 # also deletes some that have expired, and skips locked ones, so it never waits for another writer.
 _DELETE = f"""
 DELETE FROM cronroute WHERE ctid = ANY (current_setting('cronroute.unwanted')::tid[] || ARRAY(
-    SELECT ctid FROM cronroute WHERE namespace = %(namespace)s AND expires <= {_STARTED}
+    SELECT ctid FROM cronroute WHERE expires <= {_STARTED}
     ORDER BY expires LIMIT %(purge_limit)s FOR UPDATE SKIP LOCKED
 ));
 """
