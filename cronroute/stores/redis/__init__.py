@@ -85,7 +85,9 @@ class RedisStore:
         if not items:
             return []
         arguments = [len(self._keys), *self._keys, _encode(list(items)), *more]
-        reply = await self._threads.run(self._link.run, script, arguments, script is WRITE)
+        reply = await self._threads.ask_server(
+            len(items), self._link.run, script, arguments, script is WRITE
+        )
         results, lost_key = json.loads(reply)
         if lost_key:
             self._warn_of_loss(lost_key)

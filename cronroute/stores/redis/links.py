@@ -21,6 +21,7 @@ from cronroute.stores.protocol import CALL_LIMIT
 
 Address = tuple[str, int]
 Settings = dict[str, Any]
+OnSent = Callable[[], object]
 
 _REPLY_LIMIT = CALL_LIMIT - 1
 _CONNECT_LIMIT = 2
@@ -64,13 +65,13 @@ class Link:
         if pool := self._pool:
             pool.disconnect(inuse_connections=False)
 
-    def run(self, script: str, arguments: list[Any], writes: bool) -> bytes:
+    def run(self, script: str, arguments: list[Any], writes: bool, on_sent: OnSent) -> bytes:
         """Run a script. `arguments` are those of EVAL: the number of keys, the keys, the rest."""
         try:
             try:
-                return self._run(script, arguments, writes)
+                return self._run(script, arguments, writes, on_sent)
             except (MovedError, ReadOnlyError):  # the wrong node, which did nothing
-                return self._run(script, arguments, writes)
+                return self._run(script, arguments, writes, on_sent)
         except (redis.RedisError, redis.exceptions.RedisClusterException, OSError) as error:
             # What this machine says of a socket holds no password, even if it happens to match one.
             secrets = [] if isinstance(error.__context__, OSError) else self._secrets
@@ -78,7 +79,7 @@ class Link:
         # Raised out here so that the first error, with its full text, isn't attached.
         raise StoreUnavailable(f"Can't use Redis at {self.name}. {problem}")
 
-    def _run(self, script: str, arguments: list[Any], writes: bool) -> bytes:
+    def _run(self, script: str, arguments: list[Any], writes: bool, on_sent: OnSent) -> bytes:
         pool = self._pool = self._pool or self._find(arguments[1])
         connection = None
         try:
@@ -86,7 +87,9 @@ class Link:
             if writes:
                 self._before_write(connection)
             try:
-                reply: bytes = _ask(connection, "EVALSHA", _sha(script), *arguments)
+                reply: bytes = _ask(
+                    connection, "EVALSHA", _sha(script), *arguments, on_sent=on_sent
+                )
             except NoScriptError:
                 reply = _ask(connection, "EVAL", script, *arguments)
             if writes:
@@ -245,8 +248,9 @@ def _without_secrets(message: str, secrets: list[Any]) -> str:
     return message
 
 
-def _ask(connection: Any, *command: object) -> Any:
+def _ask(connection: Any, *command: object, on_sent: OnSent = lambda: None) -> Any:
     connection.send_command(*command)
+    on_sent()
     # A user's own client may have no time limit.
     if not connection.socket_timeout and not connection.can_read(timeout=_REPLY_LIMIT):
         raise redis.TimeoutError("No reply came.")
