@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Generator, MutableMapping
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from cronroute.core.node import Node
     from cronroute.core.report import Run
     from cronroute.runtime.places import Place, Places
+    from cronroute.runtime.thread_call import ThreadCall
 
     Env = typing_extensions.TypeVar("Env", default=Any)
 else:
@@ -83,7 +83,7 @@ class Context(Generic[Env]):
     _stopped_by: BaseException | None = None
     _was_told_to_stop = False
     _running_in: asyncio.Task[Any] | None = None
-    _thread: Future[Any] | None = None
+    _thread: ThreadCall[Any] | None = None
     _places: Places | None = None
     _place: Place | None = None
 

@@ -26,6 +26,7 @@ from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import log
 from cronroute.runtime.places import Place, Places
 from cronroute.runtime.tasks import cancel_and_wait
+from cronroute.runtime.thread_call import ThreadCall
 
 # Looking a member up on its enum is slow enough to show in a tick of thousands.
 SUCCEEDED, FAILED, RUNNING = Status.SUCCEEDED, Status.FAILED, Status.RUNNING
@@ -261,7 +262,7 @@ def _real_ending(ctx: Context[Any], run: Run) -> Future[Run]:
     ending: Future[Run] = Future()
     flag, time, background_work = ctx.cancelled, clock().time, ctx.occurrence.background_work
 
-    def on_end(thread: Future[Any]) -> None:
+    def on_end(thread: ThreadCall[Any]) -> None:
         result, error = thread.result()
         is_whole = not (flag.was_seen or inspect.isawaitable(result) or ctx.task in background_work)
         if ctx._stopped_by is None or not is_whole or run.started_at is None:

@@ -5,7 +5,6 @@ import contextvars
 import json
 import logging
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, partial
@@ -24,6 +23,7 @@ from cronroute.hosts.messages import (
 )
 from cronroute.runtime.clock import CURRENT_CLOCK, Clock
 from cronroute.runtime.text import digest
+from cronroute.runtime.thread_call import ThreadCall
 
 T = TypeVar("T")
 
@@ -208,9 +208,9 @@ class _ThreadTrackingClock(Clock):
     """The real clock, which also keeps a list of the threads that tasks run in."""
 
     def __init__(self) -> None:
-        self.threads: list[Future[Any]] = []
+        self.threads: list[ThreadCall[Any]] = []
 
-    def join(self, job: "Future[T]") -> "asyncio.Future[T]":
+    def join(self, job: ThreadCall[T]) -> "asyncio.Future[T]":
         """Await a task's thread, and add it to the list."""
         self.threads.append(job)
         return super().join(job)
@@ -253,4 +253,5 @@ def _run_until_deadline(work: Callable[[], Awaitable[T]], context: Any) -> T:
         # wake in a later invocation, perhaps hours on. So wait until it ends or Lambda kills it.
         if running := [thread for thread in clock.threads if not thread.done()]:
             log.warning("waiting for the threads of %d timed-out tasks to end", len(running))
-            wait(running, remaining() + 1)
+            for thread in running:
+                thread.wait(remaining() + 1)

@@ -4,11 +4,11 @@ import asyncio
 import sys
 import threading
 import time
-from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from cronroute.runtime.threads import background_loop, join
+from cronroute.runtime.thread_call import ThreadCall, join
+from cronroute.runtime.threads import background_loop
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Clock:
         """The event loop on which leases are renewed."""
         return background_loop() if HAS_THREADS else asyncio.get_running_loop()
 
-    def join(self, job: "Future[T]") -> "asyncio.Future[T]":
+    def join(self, job: ThreadCall[T]) -> "asyncio.Future[T]":
         """Await a task's thread."""
         return join(job)
 

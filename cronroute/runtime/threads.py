@@ -6,11 +6,10 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar
 
-from cronroute.runtime.tasks import call_on
+from cronroute.runtime.thread_call import ThreadCall, join
 
 T = TypeVar("T")
 
@@ -29,17 +28,17 @@ class Threads:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._jobs: deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = deque()
+        self._jobs: deque[ThreadCall[Any]] = deque()
         self._size = 0
         self._looking = 0  # workers that are awake, and about to look for a job
         self._asleep: list[threading.Lock] = []  # releasing one wakes its worker
 
-    def submit(self, fn: Callable[..., T], *args: Any) -> "Future[T]":
-        job: Future[T] = Future()
+    def submit(self, fn: Callable[..., T], *args: Any) -> ThreadCall[T]:
+        job = ThreadCall(fn, args)
         with self._lock:
             if not self._jobs:
                 self._wake_or_start_worker()
-            self._jobs.append((job, fn, args))
+            self._jobs.append(job)
         return job
 
     async def run(self, fn: Callable[..., T], *args: Any) -> T:
@@ -98,56 +97,18 @@ class Threads:
             if not self._jobs:
                 self._asleep.append(alarm)
                 return False
-            job, fn, args = self._jobs.popleft()
+            job = self._jobs.popleft()
             if self._jobs:
                 self._wake_or_start_worker()
-        if job.set_running_or_notify_cancel():
-            try:
-                job.set_result(fn(*args))
-            except BaseException as error:
-                job.set_exception(error)
+        job.run()
         return True
 
 
-async def _result_of(job: "Future[T]") -> T:
+async def _result_of(job: ThreadCall[T]) -> T:
     try:
         return await join(job)
     finally:
         job.cancel()
-
-
-def join(job: "Future[T]") -> "asyncio.Future[T]":
-    """Like asyncio.wrap_future, but jobs that end together wake the loop once, not once each."""
-    joined: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    job.add_done_callback(partial(_queue_result, joined))
-    return joined
-
-
-def _queue_result(joined: "asyncio.Future[T]", job: "Future[T]") -> None:
-    if joined.cancelled():
-        return
-    loop = joined.get_loop()
-    with _finished_lock:
-        jobs = _finished.setdefault(loop, [])
-        jobs.append((joined, job))
-        if len(jobs) > 1:
-            return
-    if not call_on(loop, _deliver_results, loop):
-        del _finished[loop]
-
-
-def _deliver_results(loop: asyncio.AbstractEventLoop) -> None:
-    with _finished_lock:
-        jobs = _finished.pop(loop)
-    for joined, job in jobs:
-        if joined.cancelled():
-            continue
-        try:
-            joined.set_result(job.result())
-        except CancelledError:
-            joined.cancel()
-        except BaseException as error:
-            joined.set_exception(error)
 
 
 @cache
@@ -159,15 +120,11 @@ def background_loop() -> asyncio.AbstractEventLoop:
 
 
 def _reset_after_fork() -> None:
-    global _finished_lock
-    _finished_lock = threading.Lock()
     background_loop.cache_clear()
     for pool in _pools:
         pool._reset()
 
 
-_finished: "dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Future[Any]]]]" = {}
-_finished_lock = threading.Lock()
 _pools: "weakref.WeakSet[Threads]" = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_after_fork)

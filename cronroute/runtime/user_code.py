@@ -2,10 +2,10 @@
 
 import contextvars
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from cronroute.runtime.django import call_with_connections
+from cronroute.runtime.thread_call import ThreadCall
 from cronroute.runtime.threads import Threads
 
 Ending = tuple[Any, BaseException | None]
@@ -15,7 +15,7 @@ task_threads = Threads()  # places limit these
 side_threads = Threads(32)  # for reporters, which take no place
 
 
-def start_in_thread(threads: Threads, work: Callable[[], Any]) -> "Future[Ending]":
+def start_in_thread(threads: Threads, work: Callable[[], Any]) -> ThreadCall[Ending]:
     return threads.submit(contextvars.copy_context().run, _ending_of, work)
 
 

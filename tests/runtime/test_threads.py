@@ -1,7 +1,15 @@
+import asyncio
 import threading
+
+import pytest
 
 from cronroute.runtime.threads import Threads
 from tests.support import python, script
+
+
+def result_of(job):
+    job.wait(60)
+    return job.result()
 
 
 def test_a_pool_keeps_to_its_limit_and_drops_cancelled_work():
@@ -14,8 +22,8 @@ def test_a_pool_keeps_to_its_limit_and_drops_cancelled_work():
     jobs = [pool.submit(work) for _ in range(20)]
     assert pool.submit(ran.append, 1).cancel()
     release.set()
-    assert len({job.result() for job in jobs}) <= 2
-    assert pool.submit(len, ran).result() == 0
+    assert len({result_of(job) for job in jobs}) <= 2
+    assert result_of(pool.submit(len, ran)) == 0
 
 
 def test_threads_and_renewals_work_after_a_fork(tmp_path):
@@ -49,4 +57,32 @@ def test_work_goes_on_when_the_system_allows_no_more_threads(monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     jobs = [pool.submit(abs, -n) for n in range(5)]
     release.set()
-    assert [job.result(60) for job in (first, *jobs)] == [True, 0, 1, 2, 3, 4]
+    assert [result_of(job) for job in (first, *jobs)] == [True, 0, 1, 2, 3, 4]
+
+
+def test_a_call_tells_each_listener_once_however_it_ends(caplog):
+    pool, release, heard = Threads(1), threading.Event(), []
+    running, waiting = pool.submit(release.wait), pool.submit(abs, 1)
+    failing = pool.submit(int, "x")
+    for call in (running, waiting, failing):
+        call.add_done_callback(lambda _: 1 / 0)  # it stops neither the others nor the thread
+        call.add_done_callback(heard.append)
+    assert waiting.cancel() and waiting.cancel() and waiting.cancelled()
+    release.set()
+    with pytest.raises(ValueError, match="'x'"):
+        result_of(failing)
+    assert result_of(pool.submit(abs, -1)) == 1
+    assert not running.cancel()
+    running.add_done_callback(heard.append)
+    assert heard == [waiting, running, failing, running]
+    assert len(caplog.records) == 3
+
+
+def test_a_large_request_that_is_never_sent_holds_the_loop_up_only_for_a_moment():
+    release = threading.Event()
+
+    async def main():
+        asyncio.get_running_loop().call_soon(release.set)
+        return await Threads().ask_server(1000, lambda on_sent: release.wait(60))
+
+    assert asyncio.run(main())
