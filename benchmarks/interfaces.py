@@ -86,9 +86,10 @@ def _routes(folder: str) -> Iterator[Row]:
             title = f"`{route.replace(FIRST, '{name}')}`, 5,000 tasks and 100,000 stored schedules"
             yield race(title, ready(call(large, route)), peer, target=0.5)
         # A new app has no summary, like one that nobody has looked at for a few minutes.
-        first_large, first_small = (lambda h=h: call(client_of(h), "GET /") for h in handlers)
-        title = "`GET /`, the first after a quiet spell, with the same"
-        yield race(title, first_large, {"50 of each": first_small}, target=0.5, rounds=2)
+        for route, target in (("GET /health", None), ("GET /", 0.5)):
+            cold, cold_small = (lambda h=h, r=route: call(client_of(h), r) for h in handlers)
+            title = f"`{route}`, the first after a quiet spell, with the same"
+            yield race(title, cold, {"50 of each": cold_small}, target=target, rounds=2)
 
 
 def rows(_: Random) -> Iterator[Row]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from datetime import datetime
 
+from starlette.background import BackgroundTask
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -14,6 +15,7 @@ from cronroute.hosts.web.messages import parse_json, read_body
 from cronroute.hosts.web.rendering import render
 from cronroute.hosts.web.sign_in import sign_in_form
 from cronroute.hosts.web.site import Site
+from cronroute.hosts.web.timeline import Outlook
 from cronroute.hosts.web.view import View
 from cronroute.runtime.clock import clock
 
@@ -37,23 +39,26 @@ async def status(site: Site, request: Request) -> Response:
     view = View.read(request.query_params, parse_json(body) if body else {})
     now = datetime.fromtimestamp(clock().time(), handler.timezone)
 
+    # After a quiet spell, a large handler's page opens with its rows, and then asks for the rest.
+    is_counting = request.method != "POST" and not view.show and summary.is_slow_to_update
     page = None
     if handler.store is not None and outage is None:
         try:
             with as_client_error():
-                page = await table.read_fresh(site, view, now)
+                page = await table.read_fresh(site, view, now, rows_only=is_counting)
         except StoreUnavailable as error:
             outage = str(error)
+    is_counting &= page is not None
     # In an outage, a cookie may have been signed out on another replica. It gets the last known
     # state only if it was live when that was read, and so could have seen it then.
-    read_at = summary.read_at
+    read_at = None if is_counting else summary.read_at
     knows_states = read_at is not None and (
         outage is None or has_token or access.was_signed_in(session, read_at)
     )
     page = page or table.last_known(site, view, now, with_states=knows_states)
     standings = summary.standings.values() if knows_states else ()
     known_at = datetime.fromtimestamp(read_at, now.tzinfo) if knows_states and read_at else None
-    return render(
+    response = render(
         "status.html",
         csrf=session and session.csrf_token,
         redact=site.redact,
@@ -61,12 +66,16 @@ async def status(site: Site, request: Request) -> Response:
         outage=outage,
         now=now,
         read_at=known_at,
-        as_of=now if handler.store is None else known_at,
+        as_of=now if handler.store is None or is_counting else known_at,
         total=len(handler.tasks),
         counts=Counter(state for standing in standings for state in standing.states),
-        outlook=summary.outlook(now),
+        is_counting=is_counting,
+        outlook=Outlook([], now) if is_counting else summary.outlook(now),
         backfills=site.backfills,
         dialects=DIALECTS,
         view=view,
         page=page,
     )
+    if is_counting:
+        response.background = BackgroundTask(summary.start_update)
+    return response

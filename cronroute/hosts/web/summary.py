@@ -3,7 +3,7 @@
 A small handler is read whole for each request. For a large one, a request reads only the tasks that
 it shows and those that this process has changed. The rest are read in the background for as long
 as someone is watching. `read_at` says how old that reading is, and a request that finds it too old
-waits for a new one.
+waits for a new one, or does without.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ SMALL_HANDLER = 100  # tasks
 FRESH_SECONDS = 15  # an older summary is stale, and is shown only during an outage
 REREAD_SECONDS = 10
 WATCHED_SECONDS = 150  # how long the background reading goes on after the last request
-BATCH_SIZE = 250  # tasks; the loop gets a turn between batches
+BATCH_SIZE = 64  # tasks. A request may wait for a batch each time that it asks the store.
 MOST_REMEMBERED = 1000  # tasks whose recent runs are kept for an outage
 
 log = logging.getLogger("cronroute")
@@ -81,6 +81,14 @@ class Summary:
         """Whether the handler has too many tasks to read them all for each request."""
         return len(self._handler.tasks) > SMALL_HANDLER
 
+    @property
+    def is_slow_to_update(self) -> bool:
+        """Whether `update` would have to wait for a large handler's tasks to be read."""
+        return self.is_large and not self._was_read_since(clock().time() - FRESH_SECONDS)
+
+    def _was_read_since(self, oldest: float) -> bool:
+        return self.read_at is not None and oldest <= self.read_at <= clock().time()
+
     def knows(self, name: str) -> bool:
         """Whether this task has ever been read."""
         return name in self._read
@@ -99,9 +107,8 @@ class Summary:
         if not self.is_large:
             await self._read_all()
             return
-        self._watched_until = asked_at + WATCHED_SECONDS
-        self._job(self._keep_reading)
-        while self.read_at is None or not asked_at - max_age <= self.read_at <= clock().time():
+        self._watch()
+        while not self._was_read_since(asked_at - max_age):
             await asyncio.shield(self._job(self._read_all))  # requests share one reading
             asked_at = min(asked_at, clock().time())  # the clock may have been set back
         added = []
@@ -109,6 +116,23 @@ class Summary:
             self._forget_removed()
             added = [name for name in tasks if name not in self._read]
         await self.read({*now, *added, *self._changed})
+
+    async def start_update(self) -> None:
+        """Start to read all the tasks, and don't wait."""
+        self._watch()
+        self._job(self._read_all)
+
+    def _watch(self) -> None:
+        self._watched_until = clock().time() + WATCHED_SECONDS
+        self._job(self._keep_reading)
+
+    async def read_only(self, names: Collection[str]) -> None:
+        """In place of `update`, read just what these tasks' rows show. Raises StoreUnavailable."""
+        await self.read({*names, *upstream_of(self._handler, names)})
+        await self._read_with_schedules()
+
+    async def _read_with_schedules(self) -> None:
+        self.with_schedules = set(await self._handler.schedules.tasks(env=self._env))
 
     async def read(self, names: Iterable[str]) -> None:
         """Read these tasks afresh. Raises StoreUnavailable."""
@@ -171,7 +195,7 @@ class Summary:
         for start in range(0, max(len(names), 1), BATCH_SIZE):
             await self.read(names[start : start + BATCH_SIZE])
             await asyncio.sleep(0)
-        self.with_schedules = set(await self._handler.schedules.tasks(env=self._env))
+        await self._read_with_schedules()
         self._forget_removed()
         self.read_at = began
 

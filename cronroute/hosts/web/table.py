@@ -95,11 +95,14 @@ class _Choice(NamedTuple):
     is_sorted: bool
 
 
-async def read_fresh(site: Site, view: View, now: datetime) -> Page:
-    """Read the page's rows from the store. Raises StoreUnavailable."""
+async def read_fresh(site: Site, view: View, now: datetime, *, rows_only: bool) -> Page:
+    """Read the page's rows from the store. Raises StoreUnavailable.
+
+    With `rows_only` the summary isn't brought up to date, so a failing task may not come first.
+    """
     summary, handler = site.summary, site.handler
     read = set(_choose(site, view, summary.standings).names)
-    await summary.update(now=read)
+    await (summary.read_only(read) if rows_only else summary.update(now=read))
     choice = _choose(site, view, summary.standings)  # what was just read may have changed it
     if summary.is_large and (unread := set(choice.names) - read):
         await summary.read(unread)

@@ -6,6 +6,7 @@ import threading
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from playwright.sync_api import expect
 
 from cronroute import CronHandler, Task, Tick, TickFailed
@@ -292,3 +293,36 @@ def test_the_explain_box_offers_a_dialect_a_seed_and_a_reason(page, visit):
     expect(answer).to_contain_text("give a seed")
     page.get_by_label("Seed").fill("backup")
     expect(answer).to_contain_text("At 03:")
+
+
+HOLD_REFRESHES = """{
+    const send = fetch, allowed = new Promise((resolve) => (window.allowRefresh = resolve));
+    window.fetch = async (url, options) => {
+        if (url.startsWith("refresh")) await allowed;
+        return send(url, options);
+    };
+}"""
+
+
+@pytest.mark.parametrize("is_reading", [False, True])
+def test_a_large_page_opens_with_its_rows_and_then_counts(page, visit, is_reading):
+    handler, broken = switchable(300)
+    broken.add("t299")
+    in_a_thread(tick, handler, datetime(datetime.now(UTC).year, 1, 1, tzinfo=UTC))
+    page.add_init_script(HOLD_REFRESHES)
+    visit(handler)
+    names = page.locator(".what b")
+    expect(names).to_have_count(50)
+    expect(page.locator("#clock")).to_have_text("Still checking 300 tasks…")
+    expect(page.locator("#figures dd").nth(1)).to_have_text("…")
+    expect(page).to_have_title(re.compile("^Checking"))
+    page.mouse.move(0, 0)
+    if is_reading:
+        unfold(row(page, "t001"))
+    page.evaluate("allowRefresh()")
+    expect(page.locator("#figures dd").nth(1)).to_have_text("1")
+    expect(page.locator("#clock")).to_contain_text("As of")
+    if is_reading:
+        expect(names.first).to_have_text("t000")
+        page.get_by_role("button", name="Update the list").click()
+    expect(names.first).to_have_text("t299")

@@ -149,11 +149,42 @@ async def test_a_request_asks_no_more_of_the_store_for_a_large_handler(path):
         handler, client = fleet(size, CountingLink())
         many = [{"id": n, "schedule": "0 0 29 2 *"} for n in range(size)]
         await handler.schedules.put_many("t0", many)
-        await client.get(path)
+        await client.get("/health")
         handler.store.asked = 0
         assert (await client.get(path)).status_code == 200
         asked.append(handler.store.asked)
     assert 0 < asked[1] <= asked[0]
+
+
+@pytest.mark.parametrize("was_ever_read", [False, True])
+@virtual
+async def test_after_a_quiet_spell_the_page_reads_only_its_rows_and_claims_no_more(was_ever_read):
+    asked = []
+    for size in (50, 1000):
+        handler, client = fleet(size, CountingLink())
+        await handler.schedules.put("t0", "a", "0 0 29 2 *")
+        if was_ever_read:
+            await client.get("/health")
+            await asyncio.sleep(3600)
+        await handler.pause("t1", "migrating")
+        await fail_elsewhere(handler)
+        handler.store.asked = 0
+        text = (await client.get("/")).text
+        asked.append(handler.store.asked)
+    assert asked[1] < 1.1 * asked[0]
+    assert "migrating" in text and "has stored schedules" in text
+    assert "Still checking 1,000 tasks" in text and "As of" not in text
+    assert re.findall('<dd class="">(.*)</dd>', text) == ["…"] * 4
+    await asyncio.sleep(1)  # with no script to ask for the rest, a reload has it
+    assert re.search(r"<title>\s*1 failing", (await client.get("/")).text)
+
+
+@pytest.mark.parametrize(("method", "path"), [("GET", "/?show=failing"), ("POST", "/refresh")])
+@virtual
+async def test_a_filter_and_a_refresh_wait_for_every_task(method, path):
+    handler, client = fleet(300)
+    await fail_elsewhere(handler)
+    assert "OSError: full" in (await client.request(method, path)).text
 
 
 @virtual

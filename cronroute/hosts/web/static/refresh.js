@@ -73,18 +73,24 @@ export async function refresh({ sort = false } = {}) {
   document.title = fresh.title;
 }
 
+const isListInUse = () =>
+  scrollY > 0 || !getSelection().isCollapsed || $("details[open], dialog[open], #tasks:hover, #tasks:focus-within");
+
 // As on a wall screen, where nobody is there to ask for failing tasks to come to the top.
-const isUnattended = () =>
-  Date.now() - touchedAt > UNATTENDED_MS &&
-  scrollY === 0 &&
-  getSelection().isCollapsed &&
-  !$("details[open], dialog[open], #tasks:hover, #tasks:focus-within");
+const isUnattended = () => Date.now() - touchedAt > UNATTENDED_MS && !isListInUse();
+
+// The page came with its rows alone. Get the counts, and then put what is failing first.
+async function finishOpening() {
+  await refresh();
+  if ($("#sort:not(.unneeded)") && !isListInUse()) refresh({ sort: true });
+}
 
 // A computer that slept, or a tab that was hidden, has old data and no failed request to show it.
 function checkAge() {
   if (Date.now() - answeredAt > OLD_MS && $("#notice").hidden) showNotice("Waiting for the app.");
 }
 
+if ($("#clock[data-counting]")) finishOpening();
 setInterval(() => document.hidden || refresh(), REFRESH_MS);
 setInterval(checkAge, 1000);
 document.addEventListener("signed-in", () => refresh());
