@@ -125,7 +125,8 @@ class Cronroute:
 
         async def median(name: str) -> float:
             times = []
-            for n in range(100, 800, 7):
+            # No page overlaps another, or a small store's would find their schedules already read.
+            for n in range(100, 900, 100 if name == "list" else 8):
                 began = time.perf_counter()
                 await calls[name](n)
                 times.append(time.perf_counter() - began)

@@ -33,7 +33,7 @@ from cronroute.fleet.format import (
     instant_name,
 )
 from cronroute.fleet.leases import AS_BACKLOG, any_held
-from cronroute.fleet.progress import Progress, Watch
+from cronroute.fleet.progress import Progress
 from cronroute.fleet.records import outcome_after, settle
 from cronroute.fleet.session import Session
 from cronroute.fleet.state import with_listing
@@ -142,7 +142,7 @@ class ClaimingInstant(GroupClaim):
         self._progress = []
         for claim, head, state in zip(claims, rows[::4], rows[1::4], strict=False):
             progress = Progress(claim.rows, head, state, claim.rows.keep(store), instant, now)
-            progress.watch = self.watch_for(progress, change)
+            self.inform(progress, change)
             if progress.needs_loading:
                 yield from progress.load(change, self._ticked_at)
             self._progress.append(progress)
@@ -162,9 +162,10 @@ class ClaimingInstant(GroupClaim):
         decision = decide(standings, has_place, self._repeat_since() if records else None)
         return REFUSE if decision is STAND_BY and not self.may_stand_by else decision
 
-    def watch_for(self, progress: Progress, change: Change) -> Watch | None:
-        """What is known of a task beyond its own rows."""
-        return self.request.watches.get(progress.rows.name) if self.is_main else None
+    def inform(self, progress: Progress, change: Change) -> None:
+        """Add what is known of a task beyond its head and state."""
+        if self.is_main:
+            progress.watch = self.request.watches.get(progress.rows.name)
 
     def _standing(self, record: Record | None, progress: Progress, instant: int) -> Standing:
         if record is None:

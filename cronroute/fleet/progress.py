@@ -60,6 +60,7 @@ class Progress:
         "head",
         "is_muted",
         "kept",
+        "oldest",
         "pause",
         "rows",
         "schedule",
@@ -80,6 +81,7 @@ class Progress:
         self.is_muted = bool(self.state.paused_upstream)
         """Whether a task that it follows is paused. Then its instants aren't missed either."""
         self.watch: Watch | None = None
+        self.oldest: list[tuple[str, str]] | None = None  # its first records, if they are known
         self._keep, self._at, self._now = keep, at, now
         self._bookmark: Bookmark | None = None
 
@@ -292,7 +294,9 @@ class Progress:
         """Drop the oldest records, but none that is running."""
         ahead = self._bookmark.records_ahead if self._bookmark else 0
         excess = self.kept - self._keep - (ahead or 0)
-        oldest = yield whole_folder(self.rows.runs, excess)
+        oldest = self.oldest
+        if oldest is None or len(oldest) != excess:
+            oldest = yield whole_folder(self.rows.runs, excess)
         if any(row.startswith(Status.RUNNING) for _, row in oldest):
             # A long run's own skipped instants would push its record out as soon as it ends.
             further = yield whole_folder(self.rows.runs, excess + self._keep // 2 + 1)

@@ -97,16 +97,17 @@ class StoredClaim(InstantClaim):
             claim.is_won, claim.starts, claim.outcome = False, False, outcome
         self._is_started, self._progress = False, []
 
-    def watch_for(self, progress: Progress, change: Change) -> Watch | None:
+    def inform(self, progress: Progress, change: Change) -> None:
         if not self.is_main:
-            return None
+            return
         due = self._start.due
         resumed = _apply_task_pause(progress, due, change.expect)
         if self._start.instant <= resumed:
             state = read_state(change.expect[self.claims[0].rows.state])
             if when_put_late(state) < resumed:
                 progress.pause = progress.pause or Pause(resumed, None)
-        return _counting_from(due.definition.since, resumed)
+        progress.watch = _counting_from(due.definition.since, resumed)
+        progress.oldest = due.page.oldest.pop(progress.rows.runs, None)
 
     def tell_wave(self) -> None:
         """Say how the claim went."""

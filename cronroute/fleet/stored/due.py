@@ -8,7 +8,15 @@ from typing import NamedTuple
 from cronroute.core.plan import Group
 from cronroute.core.triggers import CLOCK_SKEW
 from cronroute.fleet.catch_up import ON_TIME
-from cronroute.fleet.format import LOOK, Definition, TaskRows, read_state, write_state
+from cronroute.fleet.format import (
+    LOOK,
+    Definition,
+    TaskRows,
+    read_head,
+    read_state,
+    whole_folder,
+    write_state,
+)
 from cronroute.fleet.stored.changes import move_entry
 from cronroute.fleet.stored.index import Entry
 from cronroute.fleet.stored.nodes import on_schedule
@@ -20,7 +28,7 @@ LEAP_TTL = 86400  # a wrong clock is put right within this long
 
 
 class Page:
-    """All that the claims of some entries need, read in one call.
+    """All that the claims of some entries need, read together.
 
     A claim is made only if its rows still have these values, and otherwise reads them again.
     """
@@ -30,15 +38,19 @@ class Page:
         self.task_states = {job.node.name: TaskRows(job.node.name).state for job in group}
         """By task, the key of its own state, which says whether all its schedules are paused."""
         self.rows: Rows = {}
+        self.oldest: dict[str, list[tuple[str, str]]] = {}
+        """By folder, the record that the claim will drop to make room for its own."""
 
     async def read(self, store: Store, entries: Sequence[Entry]) -> None:
-        keys = list(self.task_states.values())
-        for entry in entries:
-            keys.append(entry.rows.definition)
-            for task in self.task_states:
-                rows = TaskRows(task, entry.rows)
-                keys += rows.head, rows.state, rows.lease
-        self.rows = dict(zip(keys, await Transactions(store).read(keys), strict=True))
+        view = Transactions(store)
+        tasks = [TaskRows(task, entry.rows) for entry in entries for task in self.task_states]
+        keys = [*self.task_states.values(), *(entry.rows.definition for entry in entries)]
+        for task in tasks:
+            keys += task.head, task.state, task.lease
+        self.rows = dict(zip(keys, await view.read(keys), strict=True))
+        full = [t.runs for t in tasks if read_head(self.rows[t.head]).kept == t.keep(store)]
+        pages = await view.scan([whole_folder(folder, 1) for folder in full])
+        self.oldest = dict(zip(full, pages, strict=True))
 
 
 class Timetable:
