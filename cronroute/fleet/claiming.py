@@ -59,7 +59,6 @@ class ClaimingInstant(GroupClaim):
         "_is_busy",
         "_is_committed",
         "_is_repeat",
-        "_is_started",
         "_one_at_a_time",
         "_progress",
         "_waits_for",
@@ -72,7 +71,6 @@ class ClaimingInstant(GroupClaim):
         GroupClaim.__init__(self, request, session, jobs, is_main)
         self.is_handed_back = False
         self._waits_for: str = FOR_PLACE
-        self._is_started = False  # the store says that the group has started
         self._is_repeat = False  # it replaces a run that was lost or cancelled
         self._is_busy = False  # it was refused only as it is running, or a key is held
         self._is_committed = False
@@ -114,7 +112,7 @@ class ClaimingInstant(GroupClaim):
             self._is_busy = yield from any_held(self._lease_keys())
             decision = REFUSE if self._is_busy else decision
 
-        self._is_started = False
+        self.is_started = False
         for claim in claims:  # an earlier attempt of this step may have come out otherwise
             claim.is_won, claim.starts, claim.outcome = False, False, None
             if claim.leases and not self._is_committed:
@@ -233,7 +231,7 @@ class ClaimingInstant(GroupClaim):
                 claim.starts = False
                 if not claim.waits_for_replay:
                     claim.outcome = claim.overlap(claim.refusal(rows.name, rows.lease))
-        self._is_started |= claim.starts
+        self.is_started |= claim.starts
 
         is_new = record is None or (replaced is not None and replaced.status == Status.MISSED)
         yield from self._account(change, claim, progress, record is None, is_new)
@@ -242,7 +240,7 @@ class ClaimingInstant(GroupClaim):
 
     def _write_records(self, change: Change, claims: list[Claim]) -> None:
         writer, owner = self.request.writer, self.session.id
-        if self._is_started:
+        if self.is_started:
             started = writer.started(owner, self.request.clock.time())
             for claim in claims:
                 change.put[claim.key] = started if claim.starts else writer.claimed(owner)

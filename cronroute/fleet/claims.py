@@ -137,7 +137,16 @@ class GroupClaim(ABC):
     is_exclusive: ClassVar[bool] = True
     """Whether `store=` keeps its runs from overlapping."""
 
-    __slots__ = ("claims", "has_begun", "is_main", "may_stand_by", "outcome", "request", "session")
+    __slots__ = (
+        "claims",
+        "has_begun",
+        "is_main",
+        "is_started",
+        "may_stand_by",
+        "outcome",
+        "request",
+        "session",
+    )
 
     def __init__(
         self, request: Request, session: Session, jobs: Sequence[Job], is_main: bool
@@ -150,6 +159,8 @@ class GroupClaim(ABC):
         self.claims = [Claim(session, job, request.schedule, needs_leases) for job in jobs]
         self.outcome: Outcome | None = None
         """What keeps all its tasks from running, whatever their claims say."""
+        self.is_started = False
+        """Whether the store says that an instant's group has started."""
         self.has_begun = False
         self.may_stand_by = False
         """Whether this is the whole group's only claim, so that one change can take it over."""

@@ -55,6 +55,7 @@ def name_in_folder(key: str) -> str:
 # Records are named by time, so that they sort by it.
 
 
+@lru_cache(16)  # a burst has thousands of records for one instant
 def instant_name(instant: float) -> str:
     return str(int(instant)).zfill(12)
 

@@ -49,12 +49,12 @@ class InstantClaim(ClaimingInstant):
         return self.is_handed_back or waits_for_keys
 
     async def admit(self, claim: Claim) -> None:
-        if self._waits_for == FOR_PLACE and not self._is_started:
+        if self._waits_for == FOR_PLACE and not self.is_started:
             await self._claim_again(claim, [])
 
     async def start(self, claim: Claim) -> None:
         # While another task of the group is committing the start, it isn't sure yet.
-        while not self._is_started or (self._one_at_a_time and self._one_at_a_time.locked()):
+        while not self.is_started or (self._one_at_a_time and self._one_at_a_time.locked()):
             node = claim.node
             if claim.may_own and claim.needs_own_lease and (node.stack.start_delay or claim.rival):
                 # An overlap that jitter has caused is waited out.
@@ -66,14 +66,14 @@ class InstantClaim(ClaimingInstant):
         """Another replica may have taken the group over, or we may be about to."""
         self._one_at_a_time = self._one_at_a_time or asyncio.Lock()
         async with self._one_at_a_time:
-            if not (self._is_started or self.outcome or claim.outcome):
+            if not (self.is_started or self.outcome or claim.outcome):
                 if self.session.is_open and not self.session.is_alive:
                     raise lease_lost(claim.node.name)
                 self._waits_for = FOR_DELAY
                 try:
                     await self.session.commit_with_retry(partial(self._claiming, starting))
                 except BaseException:
-                    self._is_started = claim.starts = False
+                    self.is_started = claim.starts = False
                     raise
                 self.after_commit()
         if outcome := self.outcome or claim.outcome:
@@ -91,7 +91,7 @@ class InstantClaim(ClaimingInstant):
         return OVERTAKEN if progress.claimed > instant else None
 
     def withdraw(self) -> bool:
-        if self._is_started or self.has_begun or self.refusal:
+        if self.is_started or self.has_begun or self.refusal:
             return False
         self.is_handed_back, self.outcome = True, HANDED_BACK
         return True

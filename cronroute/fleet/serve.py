@@ -88,6 +88,7 @@ class Server:
         self._store = store
         self._env = env
         self._on_report = on_report
+        self._run_for_serving = self._run_and_report if on_report else run
         self._agenda = Agenda(router.graph.index.buckets)
         self._alarm = asyncio.Event()
         self._has_chores = asyncio.Event()
@@ -103,7 +104,7 @@ class Server:
         """Serve the instants before `until`, then give the running tasks `grace` seconds."""
         self._router.prepare()
         loop = asyncio.get_running_loop()
-        self._replica = replica = Replica(self._router, self._run_and_report, is_serving=True)
+        self._replica = replica = Replica(self._router, self._run_for_serving, is_serving=True)
         replica.ledger.store, replica.ledger.on_session = self._store, self._sessions.add
         replica.ledger.on_claimed = self._note_claims
         replica.catch_up.on_change = lambda: call_on(loop, self._alarm.set)
@@ -153,7 +154,7 @@ class Server:
             from cronroute.fleet.stored.runner import StoredRunner
 
             ledger = self._replica.ledger
-            runner = StoredRunner(self._router, self._run_and_report, ledger, self._env)
+            runner = StoredRunner(self._router, self._run_for_serving, ledger, self._env)
             serving = runner.serve(self._stored_alarm, self._spawn, self._until)
             self._stored = asyncio.create_task(serving)
 
@@ -222,6 +223,8 @@ class Server:
         return min(ttl / 2, BUSY_SWEEP_INTERVAL if self._expects_runs_in_flight else math.inf)
 
     def _note_claims(self, claims: Claims) -> None:
+        if all(group.is_started for group in claims.groups):  # none can be handed back
+            return
         self._claims.add(claims)
         if self._replica.is_stopping:
             claims.withdraw()

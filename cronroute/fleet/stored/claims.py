@@ -95,7 +95,7 @@ class StoredClaim(InstantClaim):
     def _drop(self, outcome: Outcome) -> None:
         for claim in self.claims:
             claim.is_won, claim.starts, claim.outcome = False, False, outcome
-        self._is_started, self._progress = False, []
+        self.is_started, self._progress = False, []
 
     def inform(self, progress: Progress, change: Change) -> None:
         if not self.is_main:
