@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import json
 import math
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -85,6 +86,7 @@ class Lane:
         self._setting = setting
         self._running = 0
         self._unclaimed: list[Wave] = []
+        self._ready: deque[tuple[Start, Session]] = deque()
         self._has_room = asyncio.Event()
         self._backlogs: set[str] = set()  # the ids whose next instants wait for a run here
 
@@ -176,9 +178,14 @@ class Lane:
         self, runs: list[tuple[Due, int]], session: Session, needs_places: bool
     ) -> None:
         wave = Wave(len(runs))
-        for due, instant in runs:
-            self._running += 1
-            self._setting.spawn(self._run(Start(due, instant, wave), session))
+        self._ready += [(Start(due, instant, wave), session) for due, instant in runs]
+        try:  # workers whose runs end now go on with these, which is cheaper than new ones
+            await asyncio.sleep(0)
+        except BaseException:
+            self._ready.clear()
+            raise
+        for _ in self._ready:
+            self._setting.spawn(self._work())
         await asyncio.sleep(0)  # each run enters the session, which then stays open for it
         self._unclaimed.append(wave)
         if needs_places:
@@ -197,9 +204,14 @@ class Lane:
                 self._unclaimed.clear()
                 raise wave.error
 
+    async def _work(self) -> None:
+        while self._ready:
+            await self._run(*self._ready.popleft())
+
     async def _run(self, start: Start, session: Session) -> None:
         setting, due = self._setting, start.due
         id, report = due.entry.rows.id, None
+        self._running += 1
         if start.is_backlog:
             self._backlogs.add(id)
         try:
