@@ -43,6 +43,7 @@ class Watch:
     served_since: int | None = None  # the store may have been down ever since
     added_again_at: int = NEVER
     stored_seen: int = NEVER  # if the store now says less, it has lost data
+    stored_born: int | None = None  # and if this has changed, another replica has started afresh
 
 
 class Progress:
@@ -208,7 +209,10 @@ class Progress:
         The latest few get records, or the latest `most`. Returns the name of the newest.
         """
         before, at, watch = self.seen, self._at, self.watch
-        if watch and watch.stored_seen > self.head.seen:
+        if watch and (
+            watch.stored_seen > self.head.seen
+            or watch.stored_born not in (None, self._stored_state.born)
+        ):
             self.found_data_loss = True  # what ran since can't be known, so it isn't called missed
             self.seen = max(self.seen, at)
         if self.schedule != timing.digest or self.seen == NEVER:  # neither ever back-fills
@@ -344,6 +348,7 @@ class Progress:
         """Once the step is committed: remember how far the store has got."""
         if (watch := self.watch) is None or watch.served_since is None:
             return
+        watch.stored_born = (self.state if was_saved else self._stored_state).born
         if was_saved:
             watch.stored_seen = self.head.seen if self._bookmark else self.seen
         else:  # a failover may yet drop a write that we only read, so note just that a head exists
