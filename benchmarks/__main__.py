@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.chart import chart
 
-PARTS = ("schedules", "ticks", "postgres", "stored", "serving", "interfaces", "growth")
+PARTS = ("schedules", "ticks", "postgres", "stored", "serving", "interfaces", "operating", "growth")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
