@@ -12,9 +12,10 @@ from cronroute.stores.protocol import Change, purge_limit
 
 # An index entry can't be much over 2 KB, and a key can. So `key` holds only this many characters,
 # `key_rest` any others, and `key_digest` tells apart the long keys that start alike. The namespace
-# is a prefix of `key`, as a column of its own makes each lookup a fifth slower.
+# is a prefix of `key`, as a column of its own makes the index's lookups slower.
 _INDEXED = 1000
 
+# Most rows are rewritten often. With room left in their page, that needs no new index entry.
 TABLE = """\
 CREATE TABLE IF NOT EXISTS cronroute (
     key text COLLATE "C",
@@ -23,7 +24,7 @@ CREATE TABLE IF NOT EXISTS cronroute (
     value text,
     expires double precision,
     PRIMARY KEY (key, key_digest)
-);
+) WITH (fillfactor = 80);
 CREATE INDEX IF NOT EXISTS cronroute_expires ON cronroute (expires) WHERE expires IS NOT NULL;
 """
 
@@ -133,8 +134,8 @@ WITH found AS MATERIALIZED (
 SELECT json_build_array(ARRAY(TABLE refused), ARRAY(TABLE overtaken)),
     set_config('cronroute.unwanted', ARRAY(
         SELECT place FROM made WHERE new_value IS NULL UNION ALL
-        SELECT place FROM inserted WHERE value IS NULL
-            OR name NOT IN (SELECT name FROM absent WHERE number NOT IN (TABLE overtaken))
+        SELECT place FROM inserted WHERE value IS NULL OR EXISTS (TABLE overtaken)
+            AND name NOT IN (SELECT name FROM absent WHERE number NOT IN (TABLE overtaken))
     )::text, true);
 """
 
