@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mappin
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 from datetime import datetime, tzinfo
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cronroute.controls import Controls
@@ -180,6 +181,19 @@ class CronHandler(Controls[Env]):
             ledger = replace(ledger, on_claimed=lambda claims: claims.when_sure_to_run(on_claimed))
         async with replica.sweeping_if_due(occurrence.env):
             return await self._run(occurrence, groups, ledger, chain)
+
+    def validate(self) -> None:
+        """Check that the tasks can all run, and load the code that a tick needs.
+
+        The first tick does both if you haven't, but a serverless platform may bill it for that.
+
+        Raises:
+            ValidationError: For a cycle, an unknown or duplicate name, a dependency that is never
+                due with its dependent, or a task that `driven_by` doesn't cover.
+        """
+        super().validate()
+        if self.store is not None or self._graph.locked:
+            import_module("cronroute.fleet.ticks")
 
     def _fleet(self) -> Replica | None:
         """The fleet layer, which loads only for a handler that has a store or a lock."""

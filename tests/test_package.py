@@ -45,6 +45,18 @@ def test_a_tick_with_no_store_loads_nothing_of_the_fleet_or_the_stores():
     assert not [name for name in loaded if name.startswith(("cronroute.fleet", "cronroute.stores"))]
 
 
+def test_validate_leaves_a_first_tick_or_event_nothing_to_import():
+    """A Worker's imports are free at start-up, but in a tick they count against its 10 ms."""
+    app = (
+        "from cronroute import CronHandler, Event, Task, Tick; import cronroute.stores as s;"
+        "handler = CronHandler(store=s.MemoryStore()); handler.task('@hourly', name='a')(int);"
+        "handler.on('shop')(float); handler.validate()"
+    )
+    calls = "assert handler.run_sync(Tick(cron='@hourly')) and handler.run_sync(Event('shop', 'x'))"
+    later = modules_after(f"{app}; {calls}") - modules_after(app)
+    assert not [name for name in later if name.startswith("cronroute.fleet")]
+
+
 def test_only_the_core_touches_a_private_member_of_ctx_or_the_handler():
     private = re.compile(r"\b(ctx|handler)\._[a-z]")
     sources = [*ROOT.glob("cronroute/**/*.py"), *ROOT.glob("examples/**/*.py")]

@@ -210,12 +210,7 @@ class Registry:
         import_tree(package)
 
     def validate(self) -> None:
-        """Check that the tasks can all run. The first tick calls it.
-
-        Raises:
-            ValidationError: For a cycle, an unknown or duplicate name, a dependency that is never
-                due with its dependent, or a task that `driven_by` doesn't cover.
-        """
+        """Check that the tasks can all run. Raises ValidationError."""
         with self._router.lock:
             self._graph.validate()
 
