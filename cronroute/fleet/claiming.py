@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from functools import partial
 
 from cronroute.core.occurrence import Outcome
 from cronroute.core.plan import Job
@@ -61,6 +60,7 @@ class ClaimingInstant(GroupClaim):
         "_is_repeat",
         "_one_at_a_time",
         "_progress",
+        "_starting_now",
         "_waits_for",
         "is_handed_back",
     )
@@ -75,7 +75,8 @@ class ClaimingInstant(GroupClaim):
         self._is_busy = False  # it was refused only as it is running, or a key is held
         self._is_committed = False
         self._one_at_a_time: asyncio.Lock | None = None
-        self._progress: list[Progress] = []
+        self._progress: Sequence[Progress] = ()
+        self._starting_now: tuple[Claim, ...] = ()  # those whose start the step is to commit
         for claim in self.claims:
             claim.key = claim.rows.runs + request.record_name
             claim.is_live = not request.is_late
@@ -98,14 +99,26 @@ class ClaimingInstant(GroupClaim):
                     starting.append(claim)
         if not self.may_stand_by:
             self._waits_for = FOR_DELAY
-        batch.steps.append(partial(self._claiming, starting))
+        self._starting_now = tuple(starting)
+        batch.steps.append(self._claiming)
 
-    def _claiming(self, starting: list[Claim], change: Change) -> Steps[None]:
+    def _claiming(self, change: Change) -> Steps[None]:
         """Claim the group, or confirm our claim on it. Mark it as started if any task is."""
         if self.is_handed_back:
             return
         claims = [claim for claim in self.claims if not claim.is_closed]
-        records, leases = yield from self._read(change, claims)
+        keys: list[str] = []
+        for claim in claims:
+            keys += claim.rows.head, claim.rows.state, claim.key, claim.rows.lease
+        rows = yield keys
+        self._progress = self._progress_of(change, claims)
+        for progress in self._progress:
+            if progress.needs_loading:
+                yield from progress.load(change, self._ticked_at)
+        records: dict[str, Record] = {}
+        if any(rows[2::4]):
+            found = zip(keys[2::4], rows[2::4], strict=True)
+            records = yield from settle(change, found, self.session.owns)
         decision = self._decide(claims, records)
         if decision is CATCH_UP or decision is REPEAT:
             # Don't reclaim while a lock is held: the run would be skipped.
@@ -121,33 +134,20 @@ class ClaimingInstant(GroupClaim):
             yield from self._refuse(change, claims, records)
         elif decision is not STAND_BY:
             self._is_repeat |= decision is REPEAT
-            for claim in starting:
+            for claim in self._starting_now:
                 claim.starts = True
-            for claim, progress, lease in zip(claims, self._progress, leases, strict=False):
-                yield from self._take(change, claim, progress, records.get(claim.key), lease)
+            for claim, progress in zip(claims, self._progress, strict=False):
+                yield from self._take(change, claim, progress, records.get(claim.key))
             self._write_records(change, claims)
 
-    def _read(
-        self, change: Change, claims: list[Claim]
-    ) -> Steps[tuple[dict[str, Record], list[str | None]]]:
-        """The instant's records by key, and each task's lease. It keeps their progress too."""
-        keys: list[str] = []
-        for claim in claims:
-            keys += claim.rows.head, claim.rows.state, claim.key, claim.rows.lease
-        rows = yield keys
-        store, request = self.session.store, self.request
+    def _progress_of(self, change: Change, claims: list[Claim]) -> list[Progress]:
+        request, known, found = self.request, change.expect, []
         instant, now = int(request.occurrence.at), request.clock.time()
-        self._progress = []
-        for claim, head, state in zip(claims, rows[::4], rows[1::4], strict=False):
-            progress = Progress(claim.rows, head, state, claim.rows.keep(store), instant, now)
-            self.inform(progress, change)
-            if progress.needs_loading:
-                yield from progress.load(change, self._ticked_at)
-            self._progress.append(progress)
-        if not any(rows[2::4]):
-            return {}, rows[3::4]
-        found = zip(keys[2::4], rows[2::4], strict=True)
-        return (yield from settle(change, found, self.session.owns)), rows[3::4]
+        for claim in claims:
+            rows, keep = claim.rows, claim.rows.keep(self.session.store)
+            found.append(Progress(rows, known[rows.head], known[rows.state], keep, instant, now))
+            self.inform(found[-1], change)
+        return found
 
     def _decide(self, claims: list[Claim], records: dict[str, Record]) -> Decision:
         instant = int(self.request.occurrence.at)
@@ -207,7 +207,6 @@ class ClaimingInstant(GroupClaim):
         claim: Claim,
         progress: Progress,
         record: Record | None,
-        lease: str | None,
     ) -> Steps[None]:
         """One task's part of a claim that is won, but for its record."""
         session, rows = self.session, claim.rows
@@ -227,6 +226,7 @@ class ClaimingInstant(GroupClaim):
             claim.starts, claim.outcome = False, OVERTAKEN
         elif claim.needs_own_lease and (claim.starts or _holds_lease_in_queue(claim)):
             inherit_from = replaced.owner if replaced and replaced.queued else ""
+            lease = change.expect[rows.lease]
             if not (yield from claim.take(change, rows.name, rows.lease, lease, inherit_from)):
                 claim.starts = False
                 if not claim.waits_for_replay:
@@ -323,7 +323,7 @@ class ClaimingInstant(GroupClaim):
             if progress.watch:
                 progress.confirm(was_saved=self.claims[0].may_own)
                 found_data_loss |= progress.found_data_loss
-        self._progress = []
+        self._progress = ()
         return found_data_loss
 
 

@@ -122,8 +122,10 @@ class Claim(Holder):
             return None
         read, written, _ = last
         try:
-            change.expect.update({k: written[k] if k in written else read[k] for k in keys})
+            for key in keys:
+                change.expect[key] = written[key] if key in written else read[key]
         except KeyError:
+            change.expect.clear()
             return None
         return list(change.expect.values())
 

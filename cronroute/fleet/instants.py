@@ -7,7 +7,7 @@ handed back at a shutdown and taken over after a crash.
 from __future__ import annotations
 
 import asyncio
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from cronroute.core.occurrence import Outcome, Settled
 from cronroute.core.report import Run, Status
@@ -50,7 +50,7 @@ class InstantClaim(ClaimingInstant):
 
     async def admit(self, claim: Claim) -> None:
         if self._waits_for == FOR_PLACE and not self.is_started:
-            await self._claim_again(claim, [])
+            await self._claim_again(claim, ())
 
     async def start(self, claim: Claim) -> None:
         # While another task of the group is committing the start, it isn't sure yet.
@@ -59,19 +59,19 @@ class InstantClaim(ClaimingInstant):
             if claim.may_own and claim.needs_own_lease and (node.stack.start_delay or claim.rival):
                 # An overlap that jitter has caused is waited out.
                 await self.acquire(claim, node.name, node.stack.start_delay, claim.rows.lease)
-            await self._claim_again(claim, [claim])
+            await self._claim_again(claim, (claim,))
         await GroupClaim.start(self, claim)
 
-    async def _claim_again(self, claim: Claim, starting: list[Claim]) -> None:
+    async def _claim_again(self, claim: Claim, starting: tuple[Claim, ...]) -> None:
         """Another replica may have taken the group over, or we may be about to."""
         self._one_at_a_time = self._one_at_a_time or asyncio.Lock()
         async with self._one_at_a_time:
             if not (self.is_started or self.outcome or claim.outcome):
                 if self.session.is_open and not self.session.is_alive:
                     raise lease_lost(claim.node.name)
-                self._waits_for = FOR_DELAY
+                self._waits_for, self._starting_now = FOR_DELAY, starting
                 try:
-                    await self.session.commit_with_retry(partial(self._claiming, starting))
+                    await self.session.commit_with_retry(self._claiming)
                 except BaseException:
                     self.is_started = claim.starts = False
                     raise

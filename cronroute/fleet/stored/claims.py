@@ -49,9 +49,9 @@ class StoredClaim(InstantClaim):
             is_backlog = self._start.is_backlog and not claim.node.coalesce
             claim.is_live, claim.label = True, claim.rows.escaped + AS_BACKLOG * is_backlog
 
-    def _claiming(self, starting: list[Claim], change: Change) -> Steps[None]:
+    def _claiming(self, change: Change) -> Steps[None]:
         if not self.is_main or self.is_handed_back:
-            return (yield from super()._claiming(starting, change))
+            return (yield from super()._claiming(change))
         due, entry = self._start.due, self._start.due.entry
         first, self.may_stand_by = self.claims[0], False  # its entry goes to one replica alone
         self._expect_rows_of_page(change.expect)
@@ -62,7 +62,7 @@ class StoredClaim(InstantClaim):
         del change.expect[entry.rows.definition]  # it may be large, and the state has its revision
         is_ours = record is not None and self.session.owns(Record.read(record).owner)
         if is_ours:  # we have claimed it, and an edit since then is for later instants
-            return (yield from super()._claiming(starting, change))
+            return (yield from super()._claiming(change))
         if self._is_committed:  # it has been deleted since, or our session has lapsed
             return self._drop(DELETED if definition is None or record is None else TAKEN_OVER)
         if definition != due.definition_row or listed is None:
@@ -71,7 +71,7 @@ class StoredClaim(InstantClaim):
             return self._drop(NOT_OURS)
         if not first.node.coalesce and (yield from is_held_by_backlog(lease)):
             return self._drop(NOT_OURS)
-        yield from super()._claiming(starting, change)
+        yield from super()._claiming(change)
         if entry.is_slightly_ahead:  # the entry lapses as time passes it
             return
         due.advance(change, first.rows.state, self._start.instant)
@@ -95,7 +95,7 @@ class StoredClaim(InstantClaim):
     def _drop(self, outcome: Outcome) -> None:
         for claim in self.claims:
             claim.is_won, claim.starts, claim.outcome = False, False, outcome
-        self.is_started, self._progress = False, []
+        self.is_started, self._progress = False, ()
 
     def inform(self, progress: Progress, change: Change) -> None:
         if not self.is_main:
