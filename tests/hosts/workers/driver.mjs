@@ -9,6 +9,16 @@ import { loadPyodide } from "pyodide";
 
 const path = (name) => fileURLToPath(new URL(name, import.meta.url));
 
+// On a busy machine, the signal for one of Miniflare's blocking calls can come late, and wake the
+// next call before its reply is there. So wait on until the value has really changed.
+const waitOnce = Atomics.wait;
+Atomics.wait = (array, index, value, timeout) => {
+  let outcome;
+  do outcome = waitOnce(array, index, value, timeout);
+  while (outcome === "ok" && timeout === undefined && Atomics.load(array, index) === value);
+  return outcome;
+};
+
 // The Workers SDK picks its conversions by these classes' names. They also count what is metered.
 const usage = { d1_queries: 0, d1_rows_read: 0, d1_rows_written: 0, kv_reads: 0, kv_writes: 0 };
 
