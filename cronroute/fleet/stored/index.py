@@ -18,11 +18,13 @@ from cronroute.fleet.format import (
 )
 from cronroute.fleet.history import MOST_TASKS
 from cronroute.fleet.transactions import Transactions
+from cronroute.runtime.places import DEFAULT_THREADS
 from cronroute.stores.protocol import Scan
 
 # Entries that are read and claimed together. Each payload may be 64 KB, and with more runs in
-# flight the garbage collector costs what the larger batch saves.
-PAGE = 125
+# flight the garbage collector costs what the larger batch saves. A page is a whole number of waves
+# of sync tasks, as a short wave would leave threads idle.
+PAGE = 4 * DEFAULT_THREADS
 SERVING_LEAD = 1  # seconds. A tick stands for a minute, so there a smaller lead says nothing.
 
 
