@@ -253,5 +253,6 @@ def _run_until_deadline(work: Callable[[], Awaitable[T]], context: Any) -> T:
         # wake in a later invocation, perhaps hours on. So wait until it ends or Lambda kills it.
         if running := [thread for thread in clock.threads if not thread.done()]:
             log.warning("waiting for the threads of %d timed-out tasks to end", len(running))
+            give_up = clock.monotonic() + remaining() + 1
             for thread in running:
-                thread.wait(remaining() + 1)
+                thread.wait(give_up - clock.monotonic())
