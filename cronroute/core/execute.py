@@ -52,7 +52,7 @@ class Execution:
         self._settled: dict[str, Outcome] = {}  # the tasks that ended without running
         self._logs_successes = log.isEnabledFor(logging.INFO)
         self._cancelled: dict[Context[Any], Run] = {}
-        self._ended: asyncio.Future[None]
+        self._ended = self._loop.create_future()
 
     def __enter__(self) -> Execution:
         for job in self._jobs:
@@ -70,7 +70,6 @@ class Execution:
     async def run(self, tickets: Mapping[str, Ticket]) -> None:
         """Fill in the occurrence's report. Cancelling this cancels the tasks."""
         occurrence, self._tickets = self._occurrence, tickets
-        self._ended = self._loop.create_future()
         # Dependents start from this, so that they don't inherit their dependency's variables.
         self._context = copy_context()
         for job in self._jobs:  # the report lists them in this order

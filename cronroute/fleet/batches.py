@@ -40,17 +40,10 @@ class Batch:
     async def committed(self) -> None:
         """Wait for it. Raises StoreUnavailable if any number of its steps may not be in."""
         await self.done.wait()
+        if isinstance(self.error, StoreUnavailable):  # a copy, as each raise adds to its traceback
+            raise type(self.error)(*self.error.args) from self.error.__cause__
         if self.error is not None:
-            raise self.outage()
-
-    def outage(self) -> StoreUnavailable:
-        """Why it failed. Any other kind of error is a bug, and is raised."""
-        assert self.error is not None
-        if not isinstance(self.error, StoreUnavailable):
             raise self.error
-        copy = type(self.error)(*self.error.args)  # as each raise adds to its traceback
-        copy.__cause__ = self.error.__cause__
-        return copy
 
     def end(self, error: Exception | None) -> None:
         self.error, self.is_open = error, False

@@ -320,9 +320,8 @@ class ClaimingInstant(GroupClaim):
                 claim.leases.clear()
         self._is_committed = True
         for progress in self._progress:
-            if progress.watch:
-                progress.confirm(was_saved=self.claims[0].may_own)
-                found_data_loss |= progress.found_data_loss
+            progress.confirm(was_saved=self.claims[0].may_own)
+            found_data_loss |= progress.found_data_loss
         self._progress = ()
         return found_data_loss
 

@@ -54,20 +54,18 @@ class Declared:
 
     __slots__ = ("lock_keys", "rows", "timing", "ttl")
 
-    def __init__(self, node: Node, rows: TaskRows) -> None:
-        self.rows = rows
-        self.ttl: float | None = None
-        self.lock_keys: tuple[str, ...] = ()
-        if locks := node.stack.locks:
-            self.ttl = min(lock.ttl for lock in locks)
-            self.lock_keys = tuple(lease_key(escape(lock.key)) for lock in locks if lock.key)
+    def __init__(self, node: Node) -> None:
+        locks = node.stack.locks
+        self.rows = TaskRows(node.name)
+        self.ttl: float | None = min((lock.ttl for lock in locks), default=None)
+        self.lock_keys = tuple(lease_key(escape(lock.key)) for lock in locks if lock.key)
         key = tuple(map(id, node.schedules))
         self.timing = _timings.get(key) or _timings.setdefault(key, Timing(node.schedules))
 
 
 def declared(node: Node) -> Declared:
     if node.ledger_data is None:
-        node.ledger_data = Declared(node, TaskRows(node.name))
+        node.ledger_data = Declared(node)
     data: Declared = node.ledger_data
     return data
 

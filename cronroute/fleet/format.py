@@ -57,7 +57,7 @@ def name_in_folder(key: str) -> str:
 
 @lru_cache(16)  # a burst has thousands of records for one instant
 def instant_name(instant: float) -> str:
-    return str(int(instant)).zfill(12)
+    return f"{int(instant):012d}"
 
 
 def event_name(at: float, unique: str) -> str:

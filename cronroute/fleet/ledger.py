@@ -101,7 +101,7 @@ class Claims:
         self._stores: dict[int, Store] = {}
         self._main: Store | None = None
         self._sessions: dict[tuple[int, float], Session] = {}
-        self._announcing: tuple[asyncio.Task[None], ...] = ()
+        self._announcing: list[asyncio.Task[None]] = []
         self._is_exiting = False
 
     async def __aenter__(self) -> dict[str, Ticket]:
@@ -244,9 +244,10 @@ class Claims:
             group.submit(batch)
         failures: dict[Session, Outcome] = {}
         for session, batch in batches.items():
-            await batch.done.wait()
-            if batch.error:
-                failures[session] = Outcome.failure(batch.outage())
+            try:
+                await batch.committed()
+            except StoreUnavailable as error:
+                failures[session] = Outcome.failure(error)
         wiped_store = None
         for group in groups:
             if failures and group.session in failures:
@@ -315,9 +316,9 @@ class Claims:
         for session in self._sessions.values():
             if session.unannounced:
                 news = announce_news(session, self.ledger.nodes, self.occurrence.env)
-                self._announcing += (news,)
+                self._announcing.append(news)
 
     def announce_later(self, run: Run) -> None:
         node = self.ledger.nodes.get(run.task)
         ctx: Context[Any] | None = Context(self.occurrence, node) if node else None
-        self._announcing += (asyncio.create_task(announce(ctx, run)),)
+        self._announcing.append(asyncio.create_task(announce(ctx, run)))

@@ -17,13 +17,11 @@ _inherited_pools: list[Any] = []
 
 def call_with_connections(work: Callable[[], T]) -> T:
     """Call `work` in a worker thread, so that it gets working connections and gives them back."""
-    if "django.db" in sys.modules:
-        _check_pools_on_first_use()
+    _check_pools_on_first_use()
     try:
         return work()
     finally:
-        if "django.db" in sys.modules:  # the work itself may have loaded it
-            _give_back_connections()
+        _give_back_connections()
 
 
 async def recover_async_connection(error: BaseException) -> None:

@@ -77,8 +77,7 @@ class Places:
     async def take(self, task: str, limit: float) -> Place:
         """Wait up to `limit` seconds for a place, or raise NoFreePlace."""
         place = Place(self, task)
-        loop = asyncio.get_running_loop()
-        turn = loop.create_future()
+        turn = asyncio.get_running_loop().create_future()
         with self._lock:
             if len(self._held) < self._size:
                 self._held.add(place)
@@ -86,7 +85,7 @@ class Places:
             self._waiting[place] = turn if HAS_THREADS else None
         try:
             if HAS_THREADS:
-                with _Deadline.after(limit, loop) as deadline:
+                with _Deadline.after(limit, turn.get_loop()) as deadline:
                     deadline.turns.append(turn)
                     await turn
             else:
@@ -135,7 +134,7 @@ class _Deadline:
     _latest: _Deadline | None = None
 
     def __init__(self, when: float, loop: asyncio.AbstractEventLoop) -> None:
-        self._when, self._loop = when, loop
+        self._loop = loop
         self.turns: list[asyncio.Future[None]] = []
         self._users = 0
         self._timer = loop.call_at(when, self._expire)
@@ -147,7 +146,7 @@ class _Deadline:
     @classmethod
     def after(cls, seconds: float, loop: asyncio.AbstractEventLoop) -> _Deadline:
         when, latest = loop.time() + seconds, cls._latest
-        if latest and latest._loop is loop and 0 <= when - latest._when < seconds / 100:
+        if latest and latest._loop is loop and 0 <= when - latest._timer.when() < seconds / 100:
             return latest
         cls._latest = latest = cls(when, loop)
         return latest

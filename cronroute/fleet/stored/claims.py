@@ -101,12 +101,11 @@ class StoredClaim(InstantClaim):
         if not self.is_main:
             return
         due = self._start.due
-        resumed = _apply_task_pause(progress, due, change.expect)
+        resumed = _apply_pause_and_start(progress, due, change.expect)
         if self._start.instant <= resumed:
             state = read_state(change.expect[self.claims[0].rows.state])
             if when_put_late(state) < resumed:
                 progress.pause = progress.pause or Pause(resumed, None)
-        progress.watch = _counting_from(due.definition.since, resumed)
         progress.oldest = due.page.oldest.pop(progress.rows.runs, None)
 
     def tell_wave(self) -> None:
@@ -126,18 +125,18 @@ class StoredClaim(InstantClaim):
         await super().start(claim)
 
 
-def _apply_task_pause(progress: Progress, due: Due, rows: Rows) -> int:
-    """Pausing a task pauses all its schedules. Returns when a pause last ended."""
+def _apply_pause_and_start(progress: Progress, due: Due, rows: Rows) -> int:
+    """Say whether it is paused, and from when its instants count. Returns when a pause last ended.
+
+    Pausing a task pauses all its schedules. One that is new, edited or resumed never back-fills.
+    """
     root = read_state(rows[due.page.task_states[due.entry.rows.task]])
     own = read_state(rows[due.page.task_states[progress.rows.name]])
     progress.pause = progress.pause or own.paused
     progress.is_muted |= bool(root.paused or own.paused_upstream)
-    return max(root.resumed or NEVER, own.resumed or NEVER, progress.state.resumed or NEVER)
-
-
-def _counting_from(since: int, resumed: int) -> Watch:
-    """A schedule that is new, edited or resumed never back-fills."""
-    return Watch(since, max(resumed, since))
+    resumed = max(root.resumed or NEVER, own.resumed or NEVER, progress.state.resumed or NEVER)
+    progress.watch = Watch(due.definition.since, max(resumed, due.definition.since))
+    return resumed
 
 
 def passing_over(due: Due, session: Session, change: Change) -> Steps[None]:
@@ -156,9 +155,7 @@ def passing_over(due: Due, session: Session, change: Change) -> Steps[None]:
         progress = Progress(task, head, state, task.keep(session.store), now, now)
         if progress.needs_loading:
             yield from progress.load(change)
-        progress.watch = _counting_from(
-            due.definition.since, _apply_task_pause(progress, due, change.expect)
-        )
+        _apply_pause_and_start(progress, due, change.expect)
         yield from progress.advance(change, declared(node).timing, now)
         progress.hand_over_missed(change, session)
         if progress.needs_trimming:

@@ -173,7 +173,7 @@ def write_arguments(changes: Mapping[int, Change]) -> dict[str, str]:
 
 
 def text_array(texts: Iterable[str | None]) -> str:
-    """As psycopg would write it, in a tenth of the time. A burst has hundreds of thousands."""
+    """An array literal. It is joined by hand, as a burst has hundreds of thousands of members."""
     members = [
         "NULL" if text is None else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
         for text in texts
