@@ -8,6 +8,7 @@ from cronroute.core.context import Env
 from cronroute.fleet.schedules import Schedules
 from cronroute.handler import CronHandler
 from cronroute.runtime.blocking import run_on_new_loop, run_on_shared_loop, run_without_loop
+from cronroute.runtime.forks import is_uwsgi_master
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,7 +24,9 @@ def _blocking(
         work: Coroutine[Any, Any, T] = getattr(self._target, method.__name__)(*args, **options)
         if options.get("connection") is not None:  # a connection belongs to the caller's thread
             return run_without_loop(work)
-        return run_on_new_loop(work) if runs_tasks else run_on_shared_loop(work)
+        if runs_tasks or is_uwsgi_master():
+            return run_on_new_loop(work)
+        return run_on_shared_loop(work)
 
     return call
 

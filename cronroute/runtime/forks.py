@@ -1,6 +1,7 @@
 """Resets what a forked child inherits, even where the fork skips Python's hooks, as in uWSGI."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 
@@ -23,6 +24,15 @@ def notice_fork() -> None:
                 for hook in _hooks:
                     hook()
                 _pid = os.getpid()
+
+
+def is_uwsgi_master() -> bool:
+    """Whether this process should start no thread, as uWSGI is going to fork its workers from it.
+
+    uWSGI forks without Python's global lock. If a thread has it just then, the worker never starts.
+    """
+    uwsgi = sys.modules.get("uwsgi")
+    return uwsgi is not None and uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from cronroute.errors import ValidationError
+from cronroute.runtime.forks import is_uwsgi_master
 from cronroute.runtime.threads import Threads
 from cronroute.stores.protocol import CALL_LIMIT
 
@@ -44,6 +45,8 @@ class Requests:
 
     async def make(self, size: int, exchange: Callable[..., T], *args: Any) -> T:
         """Call `exchange(*args, on_sent)`, which sends a request of `size` items."""
+        if is_uwsgi_master():
+            return exchange(*args, lambda: None)
         started = time.monotonic()
         try:
             return await self._threads.ask_server(size, exchange, *args)

@@ -34,13 +34,19 @@ for number in range(10):
     handler.add(f"query{number}", Task(query))
 """
 SITE = """
+import threading
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
 from django.http import HttpResponse
 from django.urls import path
 from jobs import handler, query
 
-handler.sync.pause("isolated")  # uWSGI's master does this before it forks
+# uWSGI's master does this before it forks.
+handler.sync.pause("isolated")
+handler.sync.schedules.put("query1", "early", "@yearly")
+handler.sync.health(), handler.sync.history()
+threads_at_start = threading.active_count()
+
 database = {"ENGINE": "django.db.backends.sqlite3", "NAME": "site.db"}
 settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], DATABASES={"default": database})
 application = get_wsgi_application()
@@ -53,7 +59,10 @@ def put(request, id):
 def fire(request, task):
     return HttpResponse(handler.sync.fire(task)[task].result)
 
-urlpatterns = [path("put/<id>", put), path("fire/<task>", fire)]
+def threads(request):
+    return HttpResponse(threads_at_start)
+
+urlpatterns = [path("put/<id>", put), path("fire/<task>", fire), path("threads", threads)]
 """
 
 
@@ -142,3 +151,4 @@ def test_uwsgi_whose_master_used_the_store(sh, variables, uwsgi):
     with serving(sh, command, variables) as get:
         assert_twenty_requests_work(get)
         assert get("/fire/isolated") == ["8"]
+        assert get("/threads") == ["1"]  # another might hold the GIL at the fork, and hang a worker

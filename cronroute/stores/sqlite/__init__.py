@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from cronroute.errors import ValidationError
 from cronroute.runtime.arguments import count
 from cronroute.runtime.clock import HAS_THREADS
+from cronroute.runtime.forks import is_uwsgi_master
 from cronroute.runtime.threads import Threads
 from cronroute.stores.protocol import DEFAULT_KEEP, Change
 from cronroute.stores.sql import Rows, SQLStore, Statement
@@ -58,7 +59,9 @@ class SQLiteStore(SQLStore):
         return await self._call(self._file.select, statements)
 
     async def _call(self, work: Callable[[Any], T], argument: object) -> T:
-        return await self._thread.run(work, argument) if HAS_THREADS else work(argument)
+        if HAS_THREADS and not is_uwsgi_master():
+            return await self._thread.run(work, argument)
+        return work(argument)
 
 
 def _resolve(path: str | os.PathLike[str]) -> Path:
