@@ -63,7 +63,8 @@ def test_history_and_its_filters(cli):
     assert [task for task, _ in found("jobs --since '1h ago'")] == ["deploy"]
     assert [task for task, _ in found("jobs --source manual")] == ["deploy"]
     table = cli("cronroute history jobs").stdout
-    assert f"deploy  manual fire  {socket.gethostname()}:{os.getpid()}  succeeded in" in table
+    replica = f"{socket.gethostname()}:{os.getpid()}"  # the column is wider than a short one
+    assert f"deploy manual fire {replica} succeeded in" in " ".join(table.split())
     assert "OSError: full" in table
     assert "Did you mean 'fetch'?" in cli.refusal("cronroute history jobs fech")
     assert "one of succeeded" in cli.refusal("cronroute history jobs --status bad")
