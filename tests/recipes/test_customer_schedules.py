@@ -28,8 +28,9 @@ def workers(folder, count, **settings):
     """The app's address, once every worker is up. They write to app.log."""
     port, log = free_port(), folder / "app.log"
     command = [sys.executable, "-m", "uvicorn", "examples.customer_schedules.app:app"]
-    command += ["--port", str(port), "--workers", str(count), "--timeout-worker-healthcheck", "60"]
+    command += ["--port", str(port), "--workers", str(count)]
     env = os.environ | {"PYTHONPATH": str(ROOT), "DATABASE_URL": ""} | settings
+    env["UVICORN_TIMEOUT_WORKER_HEALTHCHECK"] = "60"  # uvicorn 0.36 would refuse it as an option
     with (
         log.open("a") as output,
         subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output) as server,

@@ -241,7 +241,8 @@ def test_signals_that_come_together_count_as_one(cli):
 
 
 def test_a_signal_during_the_import_stops_run(sh):
-    sh.app("pathlib.Path('began').touch(); time.sleep(600)")
+    # Python handles a signal that comes just before a sleep only when that sleep ends.
+    sh.app("pathlib.Path('began').touch(); [time.sleep(0.1) for _ in range(6000)]")
     process = sh.start("cronroute run jobs")
     sh.wait_for_file("began")
     process.terminate()
