@@ -41,6 +41,7 @@ class Due(NamedTuple):
     schedule: ScheduleRows | None = None
     entry: str | None = None  # its key in the index
     is_removal: bool = False  # the entry says that it ended a week ago
+    has_waited: bool = False  # for an earlier run, so a tick's own instant is now part of a backlog
 
 
 class Agenda:

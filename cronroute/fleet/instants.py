@@ -92,6 +92,7 @@ class Setting(Protocol):
     slack: int  # seconds by which an instant may be late and still count as on time
     live_instant: int | None  # the one for which it has just come due
     asked: Sequence[Group]  # the groups to try at that instant, wherever the cursors are
+    has_waited: bool  # an earlier run has kept them waiting
 
     def occurrence_at(self, instant: int) -> tuple[Occurrence, RecordWriter]: ...
 
@@ -430,7 +431,7 @@ class Claiming:
                 ticket.move("start")
                 has_started = True
             # Later instants wait for a backlog's run, and aren't skipped as overlaps.
-            is_backlog = not (is_live or node.coalesce) or (
+            is_backlog = (not node.coalesce and (setting.has_waited or not is_live)) or (
                 series.timing.first(instant + 1, setting.now) is not None
                 and first_of(series.unseen(setting.now)) is not None
             )

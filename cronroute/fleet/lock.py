@@ -179,6 +179,7 @@ class InstantInLockStore:
 
     is_main = is_first_attempt = False
     slack = 0
+    has_waited = False
 
     def __init__(self, ledger: Ledger, session: Session, first: TaskRun, group: Group) -> None:
         self.ledger, self.session, self._occurrence = ledger, session, first.occurrence

@@ -182,7 +182,7 @@ class Turn:
 
     def __init__(self, page: Page, due: Due) -> None:
         self.due, self._page, self.ledger = due, page, page.ledger
-        self.asked, self.live_instant = due.asked, due.at
+        self.asked, self.live_instant, self.has_waited = due.asked, due.at, due.has_waited
         is_ticked = page.source.tick is not None
         self.now = due.found_at if is_ticked and due.schedule is None else page.now
         self.found_at = min(due.found_at, self.now)
@@ -256,6 +256,9 @@ class Turn:
             return {}
         if stored is None and due.entry and (yield [due.entry]) != [None]:
             change.put[due.entry], self.has_written = None, True
+        if stored and due.at is not None:  # an entry may only ask for a look, ahead of the instant
+            on_time = max(due.at, self.found_at - self.slack)
+            self.live_instant = stored.family[schedule.task].timing.first(on_time, self.now)
         return stored.family if stored and not stored.is_task_paused else {}
 
     def _served_since(self, name: str) -> int:

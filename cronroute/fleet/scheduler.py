@@ -166,6 +166,7 @@ class Scheduler:
     async def _pass_again(self, due: Due, result: Claiming, trace_ids: dict[int, str]) -> None:
         if not result.has_more_now:
             await self._after(result, lambda: None)
+            due = due._replace(has_waited=True)
         if not result.written:
             await asyncio.sleep(BLOCKED_POLL)
         if not self.tick:

@@ -123,7 +123,9 @@ class Trial:
             await self.make_trouble(trouble)
         self.end = elapsed() / 60
         await asyncio.sleep(10 * 60)
-        self.is_well = (await self.admin.health()).ok
+        # A one-off that a crash has lost stays a problem, as no later run can put it right.
+        problems = (await self.admin.health()).problems
+        self.is_well = all(p.task == "once" and p.detail.startswith("lost") for p in problems)
         await self.end_replicas("stop")
 
     def silent_instants(self):

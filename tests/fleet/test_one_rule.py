@@ -81,17 +81,16 @@ class Twins:
             if event != "pause":
                 replica, self.replica = self.replica, None
                 await (replica.kill() if event == "kill" else replica.stop())
-            await until(
-                minutes=(
-                    minute := minute
-                    + chance.choice([1, 4, 9, 23, 70, 200][: 4 if event == "pause" else 6])
-                )
-            )
+            minute += chance.choice([1, 4, 9, 23, 70, 200][: 4 if event == "pause" else 6])
+            if event == "edit":
+                # A tick stands for its minute, so a change in code counts from that minute's start.
+                await until(minutes=minute - 0.7 * self.is_ticked)
+                self.expression = chance.choice(EXPRESSIONS)
+                await self.admin.schedules.put("stored", "x", self.expression)
+            await until(minutes=minute)
             if "pause" in event:
                 await self.admin.resume("code")
                 await self.admin.resume("stored", schedule_id="x")
-            if event == "edit":
-                self.expression = chance.choice(EXPRESSIONS)
             if event != "pause":
                 await self.deploy()
         await until(minutes=minute + 12)
@@ -118,6 +117,36 @@ async def test_they_get_the_same_runs_records_and_alerts(seed, caplog):
     for prefix in ("", "after "):
         assert await twins.story_of(prefix + "code") == await twins.story_of(prefix + "stored")
     assert twins.fleet.ran("code")
+
+
+@virtual
+async def test_a_ticks_own_instant_that_waited_for_a_backlog_makes_the_next_one_wait_too():
+    fleet = Fleet()
+    fleet.add("a", "*/5 * * * *", coalesce=False, takes=200)
+    await fleet.replica().send()
+    for minute in (15, 20, 25):
+        await until(minutes=minute)
+        fleet.replica().send()
+    await until(minutes=40)
+    assert fleet.ran("a") == [0, 5, 10, 15, 20, 25]
+
+
+@virtual
+async def test_a_ticked_stored_schedule_skips_an_overlap_just_after_it_is_resumed():
+    fleet = Fleet()
+    fleet.add("a", catch_up=0, takes=400)
+    admin = fleet.replica().handler
+    await admin.schedules.put("a", "x", "*/5 * * * *")
+    await until(minutes=5)
+    fleet.replica().send()
+    for minute, control in ((6, admin.pause), (9.5, admin.resume)):
+        await until(minutes=minute)
+        await control("a", schedule_id="x")
+    for minute in (10, 12):
+        await until(minutes=minute)
+        await fleet.replica().send()
+    history = await admin.history("a", schedule_id="x")
+    assert ([run.status for run in history], fleet.news) == (["skipped", OK], [])
 
 
 @virtual
