@@ -361,6 +361,7 @@ class State(NamedTuple):
 
     born: int | None = None  # when its first schedule was first seen
     since: int | None = None  # when its schedule last changed
+    adopting: tuple[str, int] | None = None  # a new schedule's start, while the old has a backlog
     described: str = ""  # the digest of the schedule whose text is stored
     noticed: tuple[str, int] | None = None  # when health() first saw a schedule that nobody serves
     listing: str | None = None

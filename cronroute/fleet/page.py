@@ -17,7 +17,7 @@ from cronroute.errors import NoFreePlace, StoreUnavailable, ValidationError
 from cronroute.fleet.cursor import ON_TIME
 from cronroute.fleet.definitions import clear_lock_stores, deleting
 from cronroute.fleet.due import Agenda, Due
-from cronroute.fleet.format import LOOK, RecordWriter, ScheduleRows
+from cronroute.fleet.format import FOREVER, LOOK, RecordWriter, ScheduleRows
 from cronroute.fleet.index import move_entry, next_look, noting_leap
 from cronroute.fleet.instants import Answer, Claiming, Room
 from cronroute.fleet.ledger import Ledger
@@ -231,8 +231,9 @@ class Turn:
     def _read_in_code(self) -> Steps[Family]:
         nodes, back_at = self.due.nodes, self._page.source.agenda.back_at
         true_now = max(self.now, clock().time())
+        asked = self.now if self.asked else FOREVER
         family = yield from read_in_code(
-            nodes, self.session.store.keep, true_now, self._served_since
+            nodes, self.session.store.keep, true_now, self._served_since, asked
         )
         for name in back_at.keys() & family.keys() if back_at else ():
             family[name].skip_to(min(back_at[name], self.now))

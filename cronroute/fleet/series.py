@@ -99,6 +99,8 @@ class Series:
             self.cursor = cursor._replace(seen=max(cursor.seen, served_since))
             self.state = state._replace(born=self.cursor.seen)
         else:
+            if state.adopting and state.adopting[0] == self.timing.digest:
+                served_since = min(served_since, state.adopting[1])
             (row,) = yield [self.rows.description]
             digest, *texts = json.loads(row or '[""]')
             is_known = digest == cursor.schedule and texts and self.timing.schedules
@@ -126,11 +128,16 @@ class Series:
         except ValidationError:
             return []
 
-    def with_pauses(self, states: Iterable[State], family: Family) -> None:
-        """`states` are those that can pause it: its own, and for a stored schedule its task's."""
+    def with_pauses(self, states: Iterable[State], family: Family, asked: int = FOREVER) -> None:
+        """`states` are those that can pause it: its own, and for a stored schedule its task's.
+
+        A pause that the cursor has passed only matters to a tick that has `asked` for a time in it.
+        """
         pauses: list[Interval] = []
         for state in states:
-            if state.paused or (state.resumed and state.resumed > self.cursor.seen):
+            if state.paused or (
+                state.resumed and state.resumed >= min(self.cursor.seen + 1, asked)
+            ):
                 self.pause = self.pause or state.paused
                 pauses += pauses_of(state)
         if self.node.follows:
@@ -310,7 +317,9 @@ class Series:
             is_first = instant and self._first_unclaimed(begins) == instant
             key = self.rows.run(instant or 0)
             is_new = is_first and key not in change.put and not self.may_have_run(instant or 0)
-            if instant and is_new and (yield [key]) == [None]:
+            # After a change of schedule, the pause may have a record at one of the old instants.
+            low = self.rows.run(max(begins, self.cursor.claimed + 1, 0))
+            if instant and is_new and not (yield Scan(low, self.rows.run(instant + 1), 1, False)):
                 self.add_record(change, instant, self.paused_record)
                 news.append(News(key, self.paused_record, 0))
         return news
@@ -347,12 +356,14 @@ class Series:
 
     def adopt_schedule(self, change: Change) -> None:
         """Once nothing is left of the old schedule, note that the series has the new one."""
+        digest = NOBODY if self.rows.schedule else self.timing.digest
         if self.edit:
             if first_of(self.spans(self.edit.at)) is not None:
+                if digest != NOBODY:  # a later process mustn't take the change to be newer
+                    self.state = self.state._replace(adopting=(digest, self.edit.at))
                 return
             self.skip_to(self.edit.at)
-            self.state = self.state._replace(since=self.edit.at, previous=())
-        digest = NOBODY if self.rows.schedule else self.timing.digest
+            self.state = self.state._replace(since=self.edit.at, previous=(), adopting=None)
         if digest != NOBODY and (self.cursor.schedule != digest or self.state.described != digest):
             change.put[self.rows.description] = to_json([digest, *map(str, self.timing.schedules)])
             self.cursor = self.cursor._replace(schedule=digest)
@@ -375,7 +386,11 @@ Family = dict[str, Series]
 
 
 def read_in_code(
-    nodes: Sequence[Node], keep: int, now: float, served_since: Callable[[str], int]
+    nodes: Sequence[Node],
+    keep: int,
+    now: float,
+    served_since: Callable[[str], int],
+    asked: int = FOREVER,
 ) -> Steps[Family]:
     """`served_since` gives the time from which a task counts, if it is new or has changed."""
     tasks, keys = list(map(declared, nodes)), list[str]()
@@ -389,7 +404,7 @@ def read_in_code(
             yield from series.repair(now, served_since(node.name))
         if series.cursor.schedule != task.timing.digest or series.cursor.seen == NEVER:
             yield from series.as_in_code(served_since(node.name))
-        series.with_pauses([series.state], family)
+        series.with_pauses([series.state], family, asked)
     return family
 
 

@@ -34,10 +34,11 @@ SEEDS = range(int(os.environ.get("CRONROUTE_SEEDS", "18")))  # raise it for a lo
 EXPRESSIONS = "*/5 * * * *", "*/10 * * * *", "*/15 * * * *"
 
 
-class Twins:
-    """One schedule, in code and stored, each with a follower, through the same seeded history."""
+class Twin:
+    """One schedule with a follower, in code or stored, through a seeded history."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, id):
+        self.id = id  # of the stored schedule
         self.chance = chance = Random(seed)
         self.is_ticked = seed % 3 == 2
         self.options = {
@@ -46,20 +47,25 @@ class Twins:
             "idempotent": chance.random() < 0.3,
             "takes": chance.choice([0, 20, 100, 400]),
         }
+        if self.is_ticked and not self.options["coalesce"]:
+            self.options["takes"] = 0  # after a slow run, a stored backlog waits for the next tick
         self.fleet = Fleet(keep=20)
         self.expression = EXPRESSIONS[0]
         self.replica = None
 
     async def deploy(self):
         fleet, idempotent = self.fleet, self.options["idempotent"]
-        for name, schedule in (("code", self.expression), ("stored", None)):
-            fleet.add(name, schedule, **self.options)
-            fleet.add(f"after {name}", after=name, idempotent=idempotent)
+        fleet.add("first", None if self.id else self.expression, **self.options)
+        fleet.add("follower", after="first", idempotent=idempotent)
         self.admin = fleet.replica().handler
-        await self.admin.schedules.put("stored", "x", self.expression)
+        await self.put()
         self.replica = fleet.replica() if self.is_ticked else fleet.serve(grace=1)
         if self.is_ticked:
             self.replica.send()
+
+    async def put(self):
+        if self.id:
+            await self.admin.schedules.put("first", self.id, self.expression)
 
     async def send_ticks(self):
         for minute in range(1, 10_000):
@@ -76,8 +82,7 @@ class Twins:
             await until(minutes=(minute := minute + chance.choice([3, 5, 11, 21])))
             event = chance.choice(["stop", "kill", "edit", "pause", "pause in an outage"])
             if "pause" in event:
-                await self.admin.pause("code")
-                await self.admin.pause("stored", schedule_id="x")
+                await self.admin.pause("first", schedule_id=self.id)
             if event != "pause":
                 replica, self.replica = self.replica, None
                 await (replica.kill() if event == "kill" else replica.stop())
@@ -86,11 +91,10 @@ class Twins:
                 # A tick stands for its minute, so a change in code counts from that minute's start.
                 await until(minutes=minute - 0.7 * self.is_ticked)
                 self.expression = chance.choice(EXPRESSIONS)
-                await self.admin.schedules.put("stored", "x", self.expression)
+                await self.put()
             await until(minutes=minute)
             if "pause" in event:
-                await self.admin.resume("code")
-                await self.admin.resume("stored", schedule_id="x")
+                await self.admin.resume("first", schedule_id=self.id)
             if event != "pause":
                 await self.deploy()
         await until(minutes=minute + 12)
@@ -98,7 +102,7 @@ class Twins:
         await self.replica.stop()
 
     async def story_of(self, task):
-        history = await self.admin.history(task, schedule_id="x" if "stored" in task else None)
+        history = await self.admin.history(task, schedule_id=self.id)
         alerts = [
             (offset_of(error.run.scheduled_at), str(error.run.status), error.count)
             for name, error, _ in self.fleet.heard
@@ -112,11 +116,54 @@ class Twins:
 @virtual
 async def test_they_get_the_same_runs_records_and_alerts(seed, caplog):
     caplog.set_level(logging.CRITICAL)
-    twins = Twins(seed)
-    await twins.live()
-    for prefix in ("", "after "):
-        assert await twins.story_of(prefix + "code") == await twins.story_of(prefix + "stored")
-    assert twins.fleet.ran("code")
+    in_code, stored = Twin(seed, None), Twin(seed, "x")
+    await asyncio.gather(in_code.live(), stored.live())
+    for task in ("first", "follower"):
+        assert await in_code.story_of(task) == await stored.story_of(task)
+    assert in_code.fleet.ran("first")
+
+
+@virtual
+async def test_a_late_tick_does_not_run_an_instant_that_fell_in_a_pause():
+    fleet = Fleet()
+    fleet.add("a", MINUTELY)
+    replica = fleet.replica()
+    await replica.send()
+    for minute, control in ((0.5, replica.handler.pause), (3.5, replica.handler.resume)):
+        await until(minutes=minute)
+        await control("a")
+    await until(minutes=4)
+    await replica.send()
+    await replica.send(tick(minutes=2))
+    assert fleet.ran("a") == [0, 4]
+
+
+@virtual
+async def test_a_pause_leaves_one_record_though_the_schedule_changes_in_it():
+    fleet = Fleet()
+    fleet.add("a", "*/5 * * * *")
+    await (replica := fleet.replica()).send()
+    await until(minutes=1)
+    await replica.handler.pause("a")
+    await until(minutes=5)
+    await replica.send()
+    await until(minutes=20)
+    fleet.add("a", "*/10 * * * *")
+    await fleet.replica().send()
+    history = await replica.handler.history("a")
+    assert [offset_of(run.scheduled_at) for run in history] == [5, 0]
+
+
+@virtual
+async def test_a_new_schedule_counts_from_its_first_deploy_though_a_backlog_outlasts_that():
+    fleet = Fleet()
+    for minute, schedule in ((0.5, "*/10 * * * *"), (31, "*/5 * * * *"), (46, "*/5 * * * *")):
+        await until(minutes=minute)
+        fleet.add("a", schedule, coalesce=False, takes=100)
+        replica = fleet.serve(grace=0)
+        await until(minutes=minute + (15 if minute == 46 else 1))
+        await replica.stop()
+    assert fleet.ran("a") == [10, 20, 30, 35, 40, 45, 50, 55, 60]
 
 
 @virtual

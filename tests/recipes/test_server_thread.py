@@ -17,8 +17,9 @@ def test_a_with_block_serves_and_then_waits_for_the_running_task():
         wait_until(lambda: not server.is_serving, "the stop")
         seen.append(ctx.env)
 
-    handler = CronHandler({"slow": Task(slow, EACH_SECOND)}, store=MemoryStore())
+    handler = CronHandler(store=MemoryStore())
     with handler.serve_in_thread("env") as server:
+        handler.add("slow", Task(slow, EACH_SECOND))  # only now, as it uses `server`
         assert server.is_serving
         assert began.wait(60)
     assert seen == ["env"]
