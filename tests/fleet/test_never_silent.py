@@ -19,6 +19,7 @@ from tests.support import Fleet, at, elapsed, offset_of, own_link, until, virtua
 SEEDS = range(int(os.environ.get("CRONROUTE_SEEDS", "6")))  # raise it for a longer search
 STUCK_AFTER = 4  # minutes
 TROUBLES = "hang", "pause", "held key", "failures", "edit", "rename", "crash", "deploy", "outage"
+CUT_SHORT = "lost", "cancelled"
 
 
 class Trial:
@@ -123,9 +124,9 @@ class Trial:
             await self.make_trouble(trouble)
         self.end = elapsed() / 60
         await asyncio.sleep(10 * 60)
-        # A one-off that a crash has lost stays a problem, as no later run can put it right.
+        # A one-off that was cut short stays a problem, as no later run can put it right.
         problems = (await self.admin.health()).problems
-        self.is_well = all(p.task == "once" and p.detail.startswith("lost") for p in problems)
+        self.is_well = all(p.task == "once" and p.detail.startswith(CUT_SHORT) for p in problems)
         await self.end_replicas("stop")
 
     def silent_instants(self):
