@@ -314,12 +314,13 @@ class Series:
         news = []
         for begins, ends in () if self.timing.is_one_off else self.pauses:
             instant = first_of(self.spans(min(ends, until)), begins)
-            is_first = instant and self._first_unclaimed(begins) == instant
-            key = self.rows.run(instant or 0)
-            is_new = is_first and key not in change.put and not self.may_have_run(instant or 0)
+            if not instant or self._first_unclaimed(begins) != instant:
+                continue
+            if (key := self.rows.run(instant)) in change.put or self.may_have_run(instant):
+                continue
             # After a change of schedule, the pause may have a record at one of the old instants.
             low = self.rows.run(max(begins, self.cursor.claimed + 1, 0))
-            if instant and is_new and not (yield Scan(low, self.rows.run(instant + 1), 1, False)):
+            if not (yield Scan(low, self.rows.run(instant + 1), 1, False)):
                 self.add_record(change, instant, self.paused_record)
                 news.append(News(key, self.paused_record, 0))
         return news

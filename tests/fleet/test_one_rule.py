@@ -157,11 +157,12 @@ async def test_a_pause_leaves_one_record_though_the_schedule_changes_in_it():
 @virtual
 async def test_a_new_schedule_counts_from_its_first_deploy_though_a_backlog_outlasts_that():
     fleet = Fleet()
-    for minute, schedule in ((0.5, "*/10 * * * *"), (31, "*/5 * * * *"), (46, "*/5 * * * *")):
-        await until(minutes=minute)
+    deploys = (0.5, 1.5, "*/10 * * * *"), (31, 32, "*/5 * * * *"), (46, 61, "*/5 * * * *")
+    for starts, stops, schedule in deploys:
+        await until(minutes=starts)
         fleet.add("a", schedule, coalesce=False, takes=100)
         replica = fleet.serve(grace=0)
-        await until(minutes=minute + (15 if minute == 46 else 1))
+        await until(minutes=stops)
         await replica.stop()
     assert fleet.ran("a") == [10, 20, 30, 35, 40, 45, 50, 55, 60]
 
