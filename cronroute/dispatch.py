@@ -28,7 +28,6 @@ from cronroute.runtime.tasks import cancel_and_wait
 if TYPE_CHECKING:
     from cronroute.fleet.controls import Controls
     from cronroute.fleet.replica import Replica
-    from cronroute.fleet.ticks import Ticker
     from cronroute.stores.source import StoreSource
 
 
@@ -67,7 +66,9 @@ class Dispatcher:
         if self.store is None:
             report = await self._run(occurrence, route.groups)
         else:  # it catches up too, and runs the stored schedules that are due
-            report = await self._ticker.tick(self.store, tick, route, env)
+            from cronroute.fleet.ticks import run_tick
+
+            report = await run_tick(self._replica, self.store, tick, route, env)
         for name, reason in route.elsewhere.items():
             report.add(occurrence.new_run(name, Status.SKIPPED, reason))
         return report
@@ -164,9 +165,3 @@ class Dispatcher:
         from cronroute.fleet.replica import Replica
 
         return Replica(self.router, self._places, self._new_execution)
-
-    @cached_property
-    def _ticker(self) -> Ticker:
-        from cronroute.fleet.ticks import Ticker
-
-        return Ticker(self._replica)

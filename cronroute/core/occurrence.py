@@ -91,6 +91,7 @@ class Occurrence:
         self.trace_id = trace_id or new_id()
         self.schedule_id: str | None = None
         self.schedule_task = ""  # the task that the stored schedule was put for
+        self.backfill_task = ""  # in a backfill, the task whose success makes it needless
         self.timezone: tzinfo | None = None  # a stored schedule's, which replaces the task's
         self.settled: dict[str, Outcome] = {}
         """Tasks that are reported without being run, such as those that a filter refused."""

@@ -10,33 +10,37 @@ from cronroute.core.occurrence import Occurrence
 from cronroute.core.report import Report, Run
 from cronroute.core.task import Dependency
 from cronroute.errors import LockHeld, ValidationError
-from cronroute.fleet.definitions import deleting, deleting_runs
+from cronroute.fleet.cursor import Cursor
+from cronroute.fleet.definitions import apply_pending, check_id, deleting, deleting_runs
 from cronroute.fleet.format import (
     NOBODY,
     TASKS_WITH_SCHEDULES,
+    Definition,
     Pause,
     ScheduleRows,
+    State,
     TaskRows,
     cancel_key,
     name_in_folder,
-    read_head,
-    read_state,
-    schedule_folder,
-    unescape,
     whole_folder,
-    write_state,
 )
 from cronroute.fleet.health import Health, read_health
-from cronroute.fleet.history import Query, all_tasks, history_of, keys_in_flight, latest_of_each
-from cronroute.fleet.index import registration
+from cronroute.fleet.history import Query, all_tasks, checked_query, keys_in_flight, search
 from cronroute.fleet.leases import any_held
-from cronroute.fleet.records import after_retry, read_records, run_of, without_owner
+from cronroute.fleet.records import (
+    after_retry,
+    ask_for_a_look,
+    end_and_tell,
+    read_records,
+    run_at,
+    without_block,
+    without_owner,
+)
 from cronroute.fleet.replica import Replica
 from cronroute.fleet.reruns import Reruns
 from cronroute.fleet.schedules import Id, Schedules
 from cronroute.fleet.session import Session
-from cronroute.fleet.state import ask_for_a_look, end_and_tell, without_block
-from cronroute.fleet.target import Target, find_target, rows_of
+from cronroute.fleet.target import Target, no_such_schedule
 from cronroute.fleet.transactions import Steps, Transactions, putting
 from cronroute.runtime.arguments import Duration, seconds
 from cronroute.runtime.clock import clock
@@ -64,29 +68,46 @@ class Controls:
         env = self._replica.env_or_served(env)
         return Transactions(resolve_store(self._store_for(feature), env))
 
-    async def _target(
-        self, feature: str, task: Dependency, id: Id | None, env: Any
-    ) -> tuple[Transactions, Target]:
-        view = self.open(feature, env)
-        return view, await find_target(view, self._router, self._name_for(task), id)
+    def _rows_of(self, task: Dependency, id: Id | None) -> TaskRows:
+        """The handler need not have the task. A follower's rows go with its origin's schedule."""
+        name = self._name_for(task)
+        if id is None:
+            return TaskRows(name)
+        self._router.prepare()
+        node = self._router.graph.nodes.get(name)
+        return TaskRows(name, ScheduleRows(node.origin if node else name, check_id(id)))
+
+    async def _target(self, feature: str, task: Dependency, id: Id | None, env: Any) -> Target:
+        """Raises ValidationError if there is no such task or schedule."""
+        view, rows, definition = self.open(feature, env), self._rows_of(task, id), None
+        self._router.prepare()
+        node = self._router.graph.named(rows.name)
+        if rows.schedule:
+            await apply_pending(view, self._router, rows.schedule.pending)
+            (row,) = await view.read([rows.schedule.definition])
+            if row is None:
+                raise no_such_schedule(rows.schedule)
+            definition = Definition.read(row)
+        return Target(self._replica, view, self._replica.env_or_served(env), node, rows, definition)
 
     async def history(
         self, task: Dependency | None, id: Id | None, env: Any, *filters: Any
     ) -> list[Run]:
-        view, query = self.open("history()", env), Query(*filters)
+        view = self.open("history()", env)
         await view.read([])  # it checks the store's format
-        if task is not None:
-            return await history_of(view, [rows_of(self._router, self._name_for(task), id)], query)
-        if id is not None:
+        if task is None and id is not None:
             raise ValidationError("history() needs the task that `schedule_id` belongs to.")
-        return await history_of(view, await all_tasks(view), query)
+        tasks = await all_tasks(view) if task is None else [self._rows_of(task, id)]
+        (found,) = await search(view, [checked_query(tasks, *filters)])
+        return [entry.run() for entry in found]
 
     async def latest_runs(
         self, tasks: Iterable[Dependency], limit: int, env: Any
     ) -> dict[str, list[Run]]:
-        rows = [TaskRows(self._name_for(task)) for task in tasks]
-        found = await latest_of_each(self.open("latest_runs()", env), rows, limit)
-        return {each.name: runs for each, runs in zip(rows, found, strict=True)}
+        view, names = self.open("latest_runs()", env), list(map(self._name_for, tasks))
+        await view.read([])  # it checks the store's format
+        found = await search(view, [Query([TaskRows(name)], limit) for name in names])
+        return {name: [e.run() for e in each] for name, each in zip(names, found, strict=True)}
 
     async def health(self, grace: Duration, tasks: Iterable[Dependency] | None, env: Any) -> Health:
         self._router.prepare()
@@ -98,68 +119,63 @@ class Controls:
         self, task: Dependency, payload: Any, upstream: bool, id: Id, env: Any
     ) -> Report:
         """For a stored schedule."""
-        replica, (view, target) = self._replica, await self._target("fire()", task, id, env)
-        groups = target.groups(self._router, upstream)
+        target = await self._target("fire()", task, id, env)
         payload = target.payload if payload is None else payload
-        occurrence = Occurrence.of_fire(payload, clock().time(), replica.env_or_served(env))
-        await target.prepare(view, occurrence, groups)
-        return await replica.run(view.store, occurrence, groups, replica.new_execution())
+        occurrence = Occurrence.of_fire(payload, clock().time(), target.env)
+        return await target.run(occurrence, target.groups(upstream))
 
     async def reruns(
         self, feature: str, task: Dependency, upstream: bool, id: Id | None, env: Any
     ) -> Reruns:
-        replica, (view, target) = self._replica, await self._target(feature, task, id, env)
-        return Reruns(replica, view.store, target, upstream, replica.env_or_served(env))
+        return Reruns(await self._target(feature, task, id, env), upstream)
 
     async def pause(self, task: Dependency, reason: str | None, id: Id | None, env: Any) -> None:
-        view, target = await self._target("pause()", task, id, env)
+        target = await self._target("pause()", task, id, env)
         if reason is not None and not (isinstance(reason, str) and len(reason) <= LONGEST_REASON):
             raise ValidationError(f"A pause's reason is text of up to {LONGEST_REASON} characters.")
         why = hide_secrets(reason.strip()) if reason and reason.strip() else None
 
         def pausing(change: Change) -> Steps[None]:
             yield from target.noting_followers([target.node.name], change)
-            state = read_state((yield [target.rows.state])[0])
+            state = State.read((yield [target.rows.state])[0])
             since, earlier_reason = state.paused or (round(clock().time(), 3), None)
             paused = Pause(since, why or earlier_reason)
-            change.put[target.rows.state] = write_state(state._replace(paused=paused))
+            change.put[target.rows.state] = str(state._replace(paused=paused))
 
-        await view.run([pausing])
+        await target.view.run([pausing])
 
     async def resume(self, task: Dependency, id: Id | None, env: Any) -> None:
-        view, target = await self._target("resume()", task, id, env)
+        target = await self._target("resume()", task, id, env)
 
         def resuming(change: Change) -> Steps[None]:
             yield from target.noting_followers([], change)
-            state, now = read_state((yield [target.rows.state])[0]), math.floor(clock().time())
+            state, now = State.read((yield [target.rows.state])[0]), math.floor(clock().time())
             if state.paused is None:
                 return
             pauses = [*state.pauses, (math.ceil(state.paused.since), now)]
             if len(pauses) > PAUSES_KEPT:  # a series that far behind skips the time between
                 pauses[:2] = [(pauses[0][0], pauses[1][1])]
             state = without_block(state)._replace(paused=None, pauses=tuple(pauses), resumed=now)
-            change.put[target.rows.state] = write_state(state)
+            change.put[target.rows.state] = str(state)
             ask_for_a_look(change, target.rows)  # the pause may have held something
 
-        await view.run([resuming])
+        await target.view.run([resuming])
         self._replica.wake_servers(target.node.name)
 
     async def cancel(self, task: Dependency, id: Id | None, env: Any) -> list[Run]:
         """The mark on a record outlives its process. The request tells that process."""
-        view, target = await self._target("cancel()", task, id, env)
-        ledger = self._replica.ledger(self._replica.env_or_served(env))
-        rows, session = target.rows, ledger.session(view.store)
+        target = await self._target("cancel()", task, id, env)
+        view, rows, ledger = target.view, target.rows, self._replica.ledger(target.env)
+        session = ledger.session(view.store)
         head, state = await view.read([rows.head, rows.state])
-        left = (read_head(head).claimed, read_state(state).retrying or 0)  # perhaps handed over
+        left = (Cursor.read(head).claimed, State.read(state).retrying or 0)  # perhaps handed over
         keys = [key for key in await keys_in_flight(view) if key.startswith(rows.record_folders)]
         keys += (rows.run(instant) for instant in left if instant > 0)
-        followers = [job.node.name for job in target.groups(self._router, False)[0][1:]]
+        followers = [job.node.name for job in target.groups(False)[0][1:]]
         asked: dict[str, Run] = {}
+        cancelling = partial(_cancelling, session, followers, asked)
         try:
-            steps = (
-                partial(_cancelling, session, key, followers, asked) for key in sorted({*keys})
-            )
-            await session.commit(*steps)
+            await session.commit(*(partial(cancelling, key) for key in sorted({*keys})))
         finally:
             await ledger.close()
         return list(asked.values())
@@ -175,27 +191,21 @@ class Controls:
         if await view.result_of(lambda _: any_held([rows.lease])):
             raise LockHeld(f"{name!r} is running. Remove it from every replica first.")
         state, *others = await view.read(
-            [rows.state, rows.head, rows.event_count, registration(name)]
+            [rows.state, rows.head, rows.event_count, rows.registration]
         )
         if not await _forget_stored_runs(view, name) and state is None and not any(others):
             raise ValidationError(f"The store has nothing of a task named {name!r:.60}.")
-        listings = [rows.listing(), rows.listing(read_state(state).listing or "")]
-        await view.run([putting(dict.fromkeys([*listings, rows.recheck, registration(name)]))])
-        indexes = [schedule_folder(kind, name) for kind in ("due", "waiting", "failing")]
+        listings = [rows.listing(), rows.listing(State.read(state).listing or "")]
+        await view.run([putting(dict.fromkeys([*listings, rows.recheck, rows.registration]))])
+        folders = rows.index, rows.queue, rows.failing, rows.event_ids, rows.old_events
         # Its head and state go last, so that a call that was cut short can be made again.
-        for folder in (
-            *indexes,
-            *rows.record_folders,
-            rows.event_ids,
-            rows.old_events,
-            rows.folder,
-        ):
+        for folder in (*folders, *rows.record_folders, rows.folder):
             while page := (await view.scan([whole_folder(folder, PAGE)]))[0]:
                 await view.run([putting(dict.fromkeys(key for key, _ in page))])
 
 
 def _cancelling(
-    session: Session, key: str, followers: list[str], asked: dict[str, Run], change: Change
+    session: Session, followers: list[str], asked: dict[str, Run], key: str, change: Change
 ) -> Steps[None]:
     (row,) = yield [key]
     record = (yield from read_records(change, [(key, row)])).get(key)
@@ -203,7 +213,7 @@ def _cancelling(
         if not (record and record.get("cancel")):  # else an attempt's reply was lost
             asked.pop(key, None)
         return
-    asked[key], marked = run_of(key, record), record.amended(cancel=True)
+    asked[key], marked = run_at(key, record), record.amended(cancel=True)
     if record.owner != NOBODY:
         (requests,) = yield [request := cancel_key(record.owner)]
         change.put[key] = str(marked)
@@ -222,19 +232,17 @@ async def _forget_stored_runs(view: Transactions, name: str) -> bool:
     found = []
 
     def unfollowing(schedule: ScheduleRows, change: Change) -> Steps[None]:
-        state = read_state((yield [key := TaskRows(schedule.task, schedule).state])[0])
+        state = State.read((yield [key := TaskRows(schedule.task, schedule).state])[0])
         if name in state.followers:
             found.append(schedule)
             followers = tuple(each for each in state.followers if each != name)
-            change.put[key] = write_state(state._replace(followers=followers))
+            change.put[key] = str(state._replace(followers=followers))
             yield from deleting_runs(TaskRows(name, schedule), None, change)
 
-    (registered,) = await view.scan([whole_folder(TASKS_WITH_SCHEDULES)])
-    for task in (unescape(name_in_folder(key)) for key, _ in registered):
-        folder, start = schedule_folder("schedules", task), ""
-        while page := (await view.scan([whole_folder(folder, PAGE, start=start)]))[0]:
-            start = name_in_folder(page[-1][0]) + "!"
-            schedules = [ScheduleRows(task, unescape(name_in_folder(key))) for key, _ in page]
+    for task in await view.names_in(TASKS_WITH_SCHEDULES):
+        after = None
+        while ids := await view.names_in(TaskRows(task).schedules, PAGE, after):
+            schedules, after = [ScheduleRows(task, id) for id in ids], ids[-1]
             if task == name:
                 await view.run([partial(deleting, each, None) for each in schedules])
             else:

@@ -8,9 +8,10 @@ carries the cursor into the future. A replica that finds it there takes it back.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
-from cronroute.fleet.format import NEVER, NOBODY
+from cronroute.fleet.format import NEVER, NOBODY, State
 from cronroute.fleet.timing import Timing
 
 ON_TIME = 5  # seconds by which an instant may be late, or a clock ahead, without that counting
@@ -20,15 +21,26 @@ Gap = tuple[int, int]
 
 
 class Cursor(NamedTuple):
-    """The first five are a head's fields."""
+    """The gaps are stored in the series' state, and the rest in its head."""
 
-    seen: int = NEVER
-    claimed: int = NEVER
-    floor: int = NEVER
-    kept: int = 0
-    schedule: str = NOBODY
+    seen: int = NEVER  # every instant up to here has run, been skipped or been announced
+    claimed: int = NEVER  # the latest instant that a replica took to run
+    floor: int = NEVER  # the latest taken instant whose record has been dropped
+    kept: int = 0  # how many of its instants have a record
+    schedule: str = NOBODY  # a digest
     gaps: tuple[Gap, ...] = ()
     """No record strictly inside one of these has been dropped, though it is below the floor."""
+
+    @staticmethod
+    @lru_cache(256)  # series that share a schedule mostly have the same rows
+    def read(head: str | None, state: str | None = None) -> Cursor:
+        seen, claimed, floor, kept, schedule = (head or Cursor().head).split()
+        gaps = tuple((each[0], each[2]) for each in State.read(state).bookmarks)
+        return Cursor(int(seen), int(claimed), int(floor), int(kept), schedule, gaps)
+
+    @property
+    def head(self) -> str:
+        return f"{self.seen} {self.claimed} {self.floor} {self.kept} {self.schedule}"
 
     def may_have_dropped(self, instant: int) -> bool:
         """Whether an instant that has no record may have had one."""

@@ -1,22 +1,25 @@
-"""The steps that put and delete a stored schedule."""
+"""A stored schedule's definition: checking what `put` is given, writing it, and deleting it."""
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from datetime import datetime, tzinfo
 from functools import partial
+from typing import Any, NamedTuple
+from uuid import UUID
 
 from cronroute.core.node import Node
 from cronroute.core.report import Status
 from cronroute.core.router import Router
 from cronroute.core.task import DEFAULT_CATCH_UP
+from cronroute.core.triggers import LONGEST_NAME, check_name, in_utc
 from cronroute.errors import ValidationError
+from cronroute.fleet.cursor import ON_TIME, Cursor
 from cronroute.fleet.format import (
-    FOREVER,
-    NEVER,
     NO_BOUNDS,
-    NOBODY,
     PENDING,
     SCHEDULE_KEEP,
     Bounds,
@@ -27,26 +30,110 @@ from cronroute.fleet.format import (
     State,
     TaskRows,
     name_in_folder,
-    read_head,
     read_lease,
     read_pending,
-    read_state,
     starting_with,
     whole_folder,
-    write_head,
     write_lease,
-    write_state,
 )
 from cronroute.fleet.index import KEEP_ENDED, move_entry, registering
 from cronroute.fleet.leases import FREE_ROW_TTL
 from cronroute.fleet.ledger import Ledger
-from cronroute.fleet.put_checks import Checked
-from cronroute.fleet.state import without_block
+from cronroute.fleet.records import without_block
 from cronroute.fleet.timing import timing_of_text
 from cronroute.fleet.transactions import MOST_STEPS, Steps, Transactions
 from cronroute.runtime.clock import CLOCK_SKEW, clock
-from cronroute.runtime.text import new_id
+from cronroute.runtime.text import new_id, to_json
+from cronroute.schedule import bind_schedule, resolve_zone
 from cronroute.stores.protocol import Change
+
+LONGEST_PAYLOAD = 65536
+DEEPEST_PAYLOAD = 100
+
+
+class Checked(NamedTuple):
+    rows: ScheduleRows
+    definition: Definition
+    bounds: Bounds
+
+    @property
+    def first_instant(self) -> int | None:
+        span = self.bounds.span(self.definition.since)
+        return timing_of_text(self.definition.schedule).first(*span)
+
+
+def check_id(id: object) -> str:
+    """A schedule's id as text. A database's key will do, be it an integer or a UUID."""
+    if type(id) is int and abs(id) >= 10**LONGEST_NAME:
+        raise ValidationError(f"A schedule's id has up to {LONGEST_NAME} characters.")
+    return check_name(str(id) if type(id) is int or isinstance(id, UUID) else id, "A schedule's id")
+
+
+def check_schedule(
+    node: Node, id: Any, given: Any, timezone: Any, payload: Any, starts: Any, ends: Any
+) -> Checked:
+    rows = ScheduleRows(node.name, check_id(id))
+    zone = None if timezone is None else resolve_zone(timezone)
+    if isinstance(given, datetime):
+        in_utc(given, "A one-off's time")
+    seed = f"{node.name}/{rows.id}"
+    text = str(bind_schedule(given, timezone=zone, default_zone=node.timezone, seed=seed))
+    # As replicas will read it. That refuses a home-made zone, whose name they wouldn't know.
+    timing, since = timing_of_text(text), math.floor(clock().time())
+    if timing.is_one_off and (
+        late := timing.first(math.ceil(since - max(node.catch_up, ON_TIME)), since)
+    ):
+        since = late - 1
+    bounds = NO_BOUNDS
+    if starts is not None or ends is not None:
+        bounds = _bounds(starts, ends, timing.zone or node.timezone)
+    return Checked(rows, Definition(text, since, _payload_json(payload)), bounds)
+
+
+def _bounds(starts: Any, ends: Any, zone: tzinfo) -> Bounds:
+    first = None if starts is None else in_utc(starts, "`starts`", zone)
+    last = None if ends is None else in_utc(ends, "`ends`", zone)
+    if first and last and last <= first:
+        shown = [each.astimezone(zone).isoformat() for each in (last, first)]
+        raise ValidationError(f"`ends`, {shown[0]}, must be after `starts`, {shown[1]}.")
+    return Bounds(*(math.ceil(each.timestamp()) if each else None for each in (first, last)))
+
+
+def _payload_json(payload: Any) -> str:
+    if payload is None:
+        return "null"
+    try:
+        text = to_json(payload)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValidationError(f"A schedule's payload must be JSON: {error}.") from None
+    if len(text) > LONGEST_PAYLOAD:
+        unescaped = json.dumps(payload, ensure_ascii=False, separators=(",", ":"))
+        if (size := len(unescaped.encode(errors="replace"))) > LONGEST_PAYLOAD:
+            raise ValidationError(
+                f"A schedule's payload is {size:,} bytes of JSON, and the limit is 64 KB. Keep the"
+                " data in your own database, and put its id here."
+            )
+    _check_reads_back(payload, 1)
+    return text
+
+
+def _check_reads_back(value: Any, depth: int) -> None:
+    """JSON would quietly turn other keys into text, and a run may lack the stack for deep nests."""
+    if not isinstance(value, dict | list | tuple):
+        return
+    if depth > DEEPEST_PAYLOAD:
+        raise ValidationError(f"A schedule's payload may be nested {DEEPEST_PAYLOAD} deep at most.")
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise ValidationError(
+                    f"The keys in a schedule's payload must be text, as in JSON: {key!r:.60} would"
+                    " not read back as it is. Use str()."
+                )
+        value = value.values()
+    for member in value:
+        _check_reads_back(member, depth + 1)
+
 
 MOST_RECORDS = 50 * SCHEDULE_KEEP  # far more than one schedule ever has
 MOST_EDITS = 10  # of one schedule, whose due instants are kept while no replica takes them
@@ -63,18 +150,17 @@ def has_same_instants(old: Definition, new: Definition) -> bool:
 
 
 def putting_schedule(checked: Checked, revision: str, change: Change) -> Steps[None]:
-    rows, new, bounds, _ = checked
+    rows, new, bounds = checked
     task, now = TaskRows(rows.task, rows), math.floor(clock().time())
     row, state_row = yield [rows.definition, task.state]
-    state = read_state(state_row) if state_row else State(born=new.since)
+    state = State.read(state_row) if state_row else State(born=new.since)
     due, old_bounds = checked.first_instant, NO_BOUNDS
     previous: tuple[Replaced, ...] = ()
     if old := row and Definition.read(row):
         bounds_row, head = yield [rows.bounds, task.head]
         old_bounds = Bounds.read(bounds_row, old)
-        start = max(old.since, (old_bounds.starts or NEVER) - 1)
-        has_lasted = old_bounds.ends is None or old_bounds.ends > now
-        opens_the_past = not has_lasted or start > max(old.since, (bounds.starts or NEVER) - 1)
+        first, last = old_bounds.span(old.since)
+        opens_the_past = last < now or first > bounds.span(old.since)[0]
         if has_same_instants(old, new) and (bounds == old_bounds or not opens_the_past):
             # Its instants stay as they are, even one that is due.
             new, previous = new._replace(since=old.since), state.previous
@@ -84,9 +170,8 @@ def putting_schedule(checked: Checked, revision: str, change: Change) -> Steps[N
             due = due if is_earlier else state.due
         else:
             state = without_block(state)
-            last = min(new.since, (old_bounds.ends or FOREVER) - 1)
-            replaced = [*state.previous, (start + 1, last, old.schedule)][-MOST_EDITS:]
-            if shared := _first_shared(replaced, new, read_head(head).seen):
+            replaced = [*state.previous, (first, min(last, new.since), old.schedule)][-MOST_EDITS:]
+            if shared := _first_shared(replaced, new, Cursor.read(head).seen):
                 due, previous = min(shared.values()), tuple(shared)
             elif state.retrying:  # so that its retry is given up now
                 due = now
@@ -95,7 +180,7 @@ def putting_schedule(checked: Checked, revision: str, change: Change) -> Steps[N
         change.put[rows.bounds] = bounds.row(new)
     if due != state.due or due is None or not old or new.since != old.since or bounds != old_bounds:
         state = move_entry(change, rows, state, due, now)
-    change.put[task.state] = write_state(state._replace(revision=revision, previous=previous))
+    change.put[task.state] = str(state._replace(revision=revision, previous=previous))
 
 
 def _first_shared(replaced: list[Replaced], new: Definition, seen: int) -> dict[Replaced, int]:
@@ -131,10 +216,10 @@ def _applying(router: Router, key: str, revision: str, change: Change) -> Steps[
         try:
             yield from putting_schedule(Checked(rows, *put), revision, change)
         except ValidationError:  # this process lacks its zone, so let one that has it plan it
-            state = read_state(change.expect[state_key := TaskRows(rows.task, rows).state])
+            state = State.read(change.expect[state_key := TaskRows(rows.task, rows).state])
             state = move_entry(change, rows, state, put[0].since + 1, 0)
             change.put[rows.definition], change.put[rows.bounds] = str(put[0]), put[1].row(put[0])
-            change.put[state_key] = write_state(state._replace(revision=revision, previous=()))
+            change.put[state_key] = str(state._replace(revision=revision, previous=()))
     else:
         node = router.graph.nodes.get(rows.task)
         yield from deleting(rows, node.catch_up if node else DEFAULT_CATCH_UP, change)
@@ -150,7 +235,7 @@ def deleting(
     row, state_row = yield [rows.definition, TaskRows(rows.task, rows).state]
     if row is None:
         return False
-    state = read_state(state_row)
+    state = State.read(state_row)
     change.put.update(dict.fromkeys([rows.definition, rows.bounds, rows.failing]))
     if state.due is not None:
         change.put[rows.due(state.due)] = None
@@ -168,7 +253,7 @@ def deleting_runs(task: TaskRows, catch_up: float | None, change: Change) -> Ste
     runs = yield whole_folder(task.runs, MOST_RECORDS)
     for folder in (task.reruns, *((task.events, task.event_ids) if events else ())):
         change.put.update((key, None) for key, _ in (yield whole_folder(folder, MOST_RECORDS)))
-    has_run, (token, holder, _) = list(read_state(state).ran), read_lease(lease)
+    has_run, (token, holder, _) = list(State.read(state).ran), read_lease(lease)
     for key, row in runs:
         change.expect[key], change.put[key], record = row, None, Record.read(row)
         if record.is_queued and not record.get("rerun"):
@@ -182,7 +267,7 @@ def deleting_runs(task: TaskRows, catch_up: float | None, change: Change) -> Ste
             has_run.append(int(name_in_folder(key)))
     if catch_up is None:
         return
-    _leave_tombstone(change, task, read_head(head).floor, has_run, read_state(state), catch_up)
+    _leave_tombstone(change, task, Cursor.read(head).floor, has_run, State.read(state), catch_up)
     if holder:
         change.put[task.lease], change.ttl[task.lease] = lease, FREE_ROW_TTL
     elif (ttl := token / 1e6 + CLOCK_SKEW - clock().time()) > 0:
@@ -203,8 +288,8 @@ def _leave_tombstone(
         floor = max(floor, unnamed[-1])
         state = state._replace(bookmarks=tuple(b for b in state.bookmarks if b[0] >= unnamed[-1]))
     left = State(born=state.born, ran=tuple(has_run[-MOST_NAMED:]), bookmarks=state.bookmarks)
-    change.put[task.head] = write_head(NEVER, NEVER, floor, 0, NOBODY)
-    change.put[task.state] = write_state(left)
+    change.put[task.head] = Cursor(floor=floor).head
+    change.put[task.state] = str(left)
     change.ttl[task.head] = change.ttl[task.state] = ttl
 
 

@@ -14,11 +14,10 @@ from cronroute.fleet.cursor import ON_TIME
 from cronroute.fleet.format import (
     REMOVE,
     ScheduleRows,
+    State,
     TaskRows,
     instant_name,
     read_entry_key,
-    read_state,
-    schedule_folder,
     starting_with,
     whole_folder,
 )
@@ -28,7 +27,6 @@ from cronroute.runtime.clock import clock
 from cronroute.stores.protocol import Scan
 
 MOST_REMOVED = 10_000
-_FRONT_SCANS = "state", "due", "upcoming", "queue"
 
 
 class Due(NamedTuple):
@@ -53,7 +51,10 @@ class Agenda:
         """When this process first had each task as it now is."""
         self.back_at: dict[str, int] = {}
         """When each task that had been removed was added again. It has missed nothing before."""
-        self._router = router
+        self.unreadable: set[str] = set()
+        """The tasks with a stored schedule that this replica can't read."""
+        self._notices: dict[str, str] = {}
+        self.router = router
         self._heap: list[tuple[int, str]] = []  # each schedule's next instant
         self._listed: set[str] = set()
         self._looks: dict[str, float] = {}
@@ -64,12 +65,12 @@ class Agenda:
             self._changed = dict.fromkeys(router.graph.nodes, math.floor(clock().time()))
 
     def close(self) -> None:
-        with self._router.lock:
-            self._router.watchers.remove(self._note_change)
+        with self.router.lock:
+            self.router.watchers.remove(self._note_change)
 
     def _note_change(self, name: str) -> None:
         now = math.floor(clock().time())
-        if name in self._router.graph.nodes:
+        if name in self.router.graph.nodes:
             self._changed[name] = now
             if now - self._removed_at.pop(name, now) > ON_TIME:
                 self.back_at[name] = now
@@ -86,11 +87,16 @@ class Agenda:
         self._looks[name] = min(at, self._looks.get(name, math.inf))
         self.on_change()
 
+    def heed(self, notices: dict[str, str]) -> None:
+        """Look at each task whose row in `recheck/` is new."""
+        for name, _ in notices.items() - self._notices.items():
+            self.look_at(name)
+        self._notices = notices
+
     def look_at_all(self) -> None:
-        with self._router.lock:
-            self._looks.update(
-                (n, -math.inf) for n, node in self._router.graph.nodes.items() if node.schedules
-            )
+        with self.router.lock:
+            nodes = self.router.graph.nodes.values()
+            self._looks.update((node.name, -math.inf) for node in nodes if node.schedules)
         self.on_change()
 
     @property
@@ -103,9 +109,9 @@ class Agenda:
 
     def take_due(self, now: int) -> list[Due]:
         """The families that have had an instant since the last call, or are new."""
-        with self._router.lock:
-            graph, found = self._router.graph, dict[str, int | None]()
-            buckets = self._router.index.buckets
+        with self.router.lock:
+            graph, found = self.router.graph, dict[str, int | None]()
+            buckets = self.router.index.buckets
             is_cluttered = len(self._heap) > 2 * len(buckets) + 64
             if now < self._last_time - 1:  # the clock has stepped back
                 self._heap, self._listed = [], set()
@@ -132,7 +138,7 @@ class Agenda:
         names = [name for name, at in self._looks.items() if at <= max(now, clock().time())]
         for name in names:
             del self._looks[name]
-        with self._router.lock:
+        with self.router.lock:
             return self._families(((name, None) for name in names), now)
 
     def _list(self, bucket: Bucket, after: int) -> None:
@@ -141,10 +147,10 @@ class Agenda:
             heappush(self._heap, (instant, bucket.key))
 
     def _families(self, tasks: Iterable[tuple[str, int | None]], now: int) -> list[Due]:
-        nodes, dues = self._router.graph.nodes, dict[str, Due]()
+        nodes, dues = self.router.graph.nodes, dict[str, Due]()
         for name, instant in tasks:
             if node := nodes.get(name):
-                family = self._router.family(node)
+                family = self.router.family(node)
                 if instant is not None or family[0].name not in dues:
                     dues[family[0].name] = Due(family, now, instant)
         return list(dues.values())
@@ -218,22 +224,18 @@ async def read_fronts(
 
     `paused` is kept up to date with the tasks that are. Their schedules then cost nothing.
     """
-    scans: dict[tuple[str, str], Scan] = {}
+    scans: list[Scan] = []
     for chain in chains:
-        task = chain[0].name
-        index, then = schedule_folder("due", task), instant_name(now + 1)
-        scans[task, "state"] = starting_with(TaskRows(task).state, 1)
-        if task not in paused:
-            scans[task, "due"] = Scan(after + "!" if after else index, index + then, limit, False)
-            scans[task, "upcoming"] = whole_folder(index, 1, start=then)
-            if not after and any(declared(node).named_keys for node in chain):
-                scans[task, "queue"] = whole_folder(schedule_folder("waiting", task), 1)
-    pages = dict(zip(scans, await view.scan(list(scans.values())), strict=True))
-    fronts = []
-    for chain in chains:
-        task = chain[0].name
-        state, due, upcoming, queue = (pages.get((task, each), []) for each in _FRONT_SCANS)
-        is_paused = bool(state and read_state(state[0][1]).paused)
+        rows, then = TaskRows(chain[0].name), instant_name(now + 1)
+        is_wanted, low = rows.name not in paused, after + "!" if after else rows.index
+        has_queue = is_wanted and not after and any(declared(node).named_keys for node in chain)
+        scans += starting_with(rows.state, 1), whole_folder(rows.queue, int(has_queue))
+        scans.append(Scan(low, rows.index + then, limit if is_wanted else 0, False))
+        scans.append(whole_folder(rows.index, 1, start=then))
+    pages, fronts = await view.scan(scans), []
+    for place, chain in enumerate(chains):
+        task, (state, queue, due, upcoming) = chain[0].name, pages[4 * place : 4 * place + 4]
+        is_paused = bool(state and State.read(state[0][1]).paused)
         if is_paused or task in paused:
             (paused.add if is_paused else paused.remove)(task)
             fronts.append(Front([], None, math.inf if is_paused else now))
@@ -241,8 +243,8 @@ async def read_fronts(
         dues = []
         for key, action in queue + due:
             at, id = read_entry_key(key)
-            rows, is_queued = ScheduleRows(task, id), bool(queue) and key == queue[0][0]
-            dues.append(Due(chain, now, None if is_queued else at, (), rows, key, action == REMOVE))
+            due_at = None if queue and key == queue[0][0] else at
+            dues.append(Due(chain, now, due_at, (), ScheduleRows(task, id), key, action == REMOVE))
         next_at = read_entry_key(upcoming[0][0])[0] if upcoming else math.inf
         fronts.append(Front(dues, due[-1][0] if len(due) == limit else None, next_at))
     return fronts

@@ -1,6 +1,6 @@
 """The stored format: each row's key and value. docs/internals/format.md describes it.
 
-No other module takes a stored value apart, or puts one together.
+A head is a `Cursor`. No other module takes a stored value apart, or puts one together.
 """
 
 from __future__ import annotations
@@ -90,6 +90,14 @@ def cancel_key(owner: str) -> str:
     return f"{SESSION_PREFIX}{owner}/cancel"
 
 
+def in_flight_key(owner: str, tag: object) -> str:
+    return f"{IN_FLIGHT}{owner}.{tag}"
+
+
+def owner_of_in_flight(key: str) -> str:
+    return name_in_folder(key).partition(".")[0]
+
+
 def lease_key(escaped: str) -> str:
     return f"key:{escaped}/lease"
 
@@ -98,16 +106,34 @@ def waiter_key(lease: str) -> str:
     return lease.partition("/")[0] + "/waiter"
 
 
+class _Key:
+    """In a class of rows: a key that is made from the instance's attributes when it is needed."""
+
+    def __init__(self, pattern: str) -> None:
+        self._fill = pattern.format
+
+    def __get__(self, rows: object, owner: object = None) -> str:
+        return self._fill(rows)
+
+
 class ScheduleRows:
     """One stored schedule's keys."""
 
     __slots__ = ("_id", "_task", "definition", "escaped", "id", "task")
+
+    bounds = _Key("key:{.escaped}/bounds")
+    failing = _Key("failing:{0._task}/{0._id}")
+    pending = _Key("pending/{0._task}!{0._id}!")  # how the keys of its unapplied changes begin
 
     def __init__(self, task: str, id: str) -> None:
         self.task, self.id = task, id
         self._task, self._id = escape(task), escape(id)
         self.escaped = f"{self._task}#{self._id}"
         self.definition = f"schedules:{self._task}/{self._id}"
+
+    @classmethod
+    def of_pending(cls, key: str) -> ScheduleRows:
+        return cls(*map(unescape, name_in_folder(key).split("!")[:2]))
 
     def due(self, at: float) -> str:
         """Its entry in the task's index: look at this schedule at that time."""
@@ -116,28 +142,6 @@ class ScheduleRows:
     def waiting(self, at: float) -> str:
         """Its entry in the task's queue for a key that all its schedules share."""
         return f"waiting:{self._task}/{instant_name(at)}!{self._id}"
-
-    @property
-    def bounds(self) -> str:
-        return f"key:{self.escaped}/bounds"
-
-    @property
-    def pending(self) -> str:
-        """How the keys of its changes from the app's own transactions begin."""
-        return f"{PENDING}{self._task}!{self._id}!"
-
-    @classmethod
-    def of_pending(cls, key: str) -> ScheduleRows:
-        return cls(*map(unescape, name_in_folder(key).split("!")[:2]))
-
-    @property
-    def failing(self) -> str:
-        return f"failing:{self._task}/{self._id}"
-
-
-def schedule_folder(kind: str, task: str) -> str:
-    """`kind` is "schedules", "due", "waiting" or "failing"."""
-    return f"{kind}:{escape(task)}/"
 
 
 def read_entry_key(key: str) -> tuple[int, str]:
@@ -178,6 +182,11 @@ class Bounds(NamedTuple):
         """The row names its definition's `since`, as release 0.2 can replace that alone."""
         since, *bounds = json.loads(row) if row else [None]
         return cls(*bounds) if since == definition.since else NO_BOUNDS
+
+    def span(self, since: int) -> tuple[int, int]:
+        """The first and last second that count, for a definition with this `since`."""
+        first = since + 1 if self.starts is None else max(since + 1, self.starts)
+        return first, FOREVER if self.ends is None else self.ends - 1
 
     def row(self, definition: Definition) -> str | None:
         return None if self == NO_BOUNDS else to_json([definition.since, *self])
@@ -232,6 +241,24 @@ class TaskRows:
 
     __slots__ = ("escaped", "head", "lease", "name", "runs", "schedule", "state")
 
+    folder = _Key("key:{.escaped}/")  # that of its head, state, lease and counts
+    description = _Key("key:{.escaped}/schedule")  # the text that the head's digest stands for
+    backfill_lease = _Key("key:{.escaped}/backfill")
+    reruns = _Key("reruns:{.escaped}/")
+    events = _Key("events:{.escaped}/")
+    event_count = _Key("key:{.escaped}/events")
+    event_ids = _Key("event-ids:{.escaped}/")
+    old_events = _Key("old-events:{.escaped}/")
+    recheck = _Key("recheck/{.escaped}")
+
+    # Where a task's stored schedules are listed.
+    registration = _Key("scheduled-tasks/{.escaped}")  # it holds an IndexCheck
+    schedules = _Key("schedules:{.escaped}/")
+    index = _Key("due:{.escaped}/")
+    queue = _Key("waiting:{.escaped}/")
+    failing = _Key("failing:{.escaped}/")
+    pending = _Key("pending/{.escaped}!")
+
     def __init__(self, name: str, schedule: ScheduleRows | None = None) -> None:
         self.name = name
         self.schedule = schedule
@@ -260,83 +287,16 @@ class TaskRows:
         """How many records it keeps in each folder."""
         return store.keep if self.schedule is None else min(store.keep, SCHEDULE_KEEP)
 
-    @property
-    def folder(self) -> str:
-        """That of its head, state, lease and counts."""
-        return f"key:{self.escaped}/"
-
-    @property
-    def description(self) -> str:
-        """Its row has the text of the schedules that the head's digest stands for."""
-        return f"key:{self.escaped}/schedule"
-
     def run(self, instant: float) -> str:
         return self.runs + instant_name(instant)
-
-    @property
-    def backfill_lease(self) -> str:
-        return f"key:{self.escaped}/backfill"
-
-    @property
-    def events(self) -> str:
-        return f"events:{self.escaped}/"
-
-    @property
-    def reruns(self) -> str:
-        return f"reruns:{self.escaped}/"
 
     @property
     def record_folders(self) -> tuple[str, str, str]:
         return self.runs, self.events, self.reruns
 
-    @property
-    def event_count(self) -> str:
-        return f"key:{self.escaped}/events"
-
-    @property
-    def event_ids(self) -> str:
-        return f"event-ids:{self.escaped}/"
-
-    @property
-    def old_events(self) -> str:
-        return f"old-events:{self.escaped}/"
-
-    @property
-    def recheck(self) -> str:
-        return RECHECK + self.escaped
-
     def listing(self, where: str = LISTED) -> str:
         """Its row among the tasks, or where release 0.2 put it among the idle ones."""
         return TASKS + self.escaped if where == LISTED else f"{IDLE_TASKS}{where}!{self.escaped}"
-
-
-def name_of_listed(key: str) -> str:
-    """The task's name, from its key in `tasks/` or `idle-tasks/`."""
-    return unescape(name_in_folder(key).rpartition("!")[2])
-
-
-class Head(NamedTuple):
-    """How far a task's instants have got. Whoever adds a record of an instant rewrites it."""
-
-    seen: int = NEVER  # every instant up to here has run, been skipped or been announced
-    claimed: int = NEVER  # the latest instant that a replica took to run
-    floor: int = NEVER  # the latest taken instant whose record has been dropped
-    kept: int = 0
-    schedule: str = NOBODY  # a digest
-
-
-# Tasks that share a schedule mostly have the same head and state, so these four are cached.
-@lru_cache(256)
-def read_head(row: str | None) -> Head:
-    if row is None:
-        return Head()
-    seen, claimed, floor, kept, schedule = row.split()
-    return Head(int(seen), int(claimed), int(floor), int(kept), schedule)
-
-
-@lru_cache(256)
-def write_head(seen: int, claimed: int, floor: int, kept: int, schedule: str) -> str:
-    return f"{seen} {claimed} {floor} {kept} {schedule}"
 
 
 class Pause(NamedTuple):
@@ -383,32 +343,26 @@ class State(NamedTuple):
     ran: tuple[int, ...] = ()  # instants that ran for a deleted schedule with the same id
     unknown: str = ""  # the JSON of a later release's members
 
+    # Series that share a schedule mostly have the same state, so both ways are cached.
+    @staticmethod
+    @lru_cache(256)
+    def read(row: str | None) -> State:
+        members = json.loads(row or "{}")
+        members.pop("paused_upstream", None)  # release 0.2 wrote it, and nothing would clear it
+        known = {name: _frozen(members.pop(name)) for name in State._fields[:-1] if name in members}
+        for name, kind in (("paused", Pause), ("blocked", Blocked)):
+            known[name] = known.get(name) and kind(*known[name])
+        return State(**known, unknown=to_json(members) if members else "")
 
-_RECORD_TYPES = {"paused": Pause, "blocked": Blocked}
-_DEFAULTS = tuple(State._field_defaults.items())[:-1]
-_KNOWN = frozenset(State._fields[:-1])
+    @lru_cache(256)
+    def __str__(self) -> str:
+        pairs = zip(self._field_defaults.items(), self[:-1], strict=False)
+        members = {name: value for (name, default), value in pairs if value != default}
+        return to_json(members | json.loads(self.unknown) if self.unknown else members)
 
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if type(value) is list else value
-
-
-@lru_cache(256)
-def read_state(row: str | None) -> State:
-    members, unknown = {}, {}
-    for name, value in json.loads(row or "{}").items():
-        if name in _KNOWN:
-            members[name] = _RECORD_TYPES[name](*value) if name in _RECORD_TYPES else _frozen(value)
-        elif name != "paused_upstream":  # release 0.2 wrote it, and nothing would now clear it
-            unknown[name] = value
-    return State(**members, unknown=to_json(unknown) if unknown else "")
-
-
-@lru_cache(256)
-def write_state(state: State) -> str:
-    pairs = zip(_DEFAULTS, state, strict=False)
-    members = {name: value for (name, default), value in pairs if value != default}
-    return to_json(members | json.loads(state.unknown) if state.unknown else members)
 
 
 _QUEUED = '{"queued":"'
@@ -565,14 +519,6 @@ class News(NamedTuple):
     key: str
     record: str
     total: int = 1  # how many instants it stands for. With 0, only `on_end` hooks hear of it.
-
-
-def in_flight_key(owner: str, tag: object) -> str:
-    return f"{IN_FLIGHT}{owner}.{tag}"
-
-
-def owner_of_in_flight(key: str) -> str:
-    return name_in_folder(key).partition(".")[0]
 
 
 def write_in_flight(runs: list[str], news: list[News]) -> str:

@@ -30,22 +30,19 @@ from cronroute.fleet.format import (
     name_in_folder,
     read_entry_key,
     read_lease,
-    read_state,
-    schedule_folder,
     session_key,
     unescape,
     whole_folder,
-    write_state,
 )
-from cronroute.fleet.history import Entry, keys_in_flight, read_entries
+from cronroute.fleet.history import Entry, Query, keys_in_flight, search
 from cronroute.fleet.leases import any_held
 from cronroute.fleet.plan import first_of
 from cronroute.fleet.records import moment
 from cronroute.fleet.series import Series, read_in_code
-from cronroute.fleet.state import note_problem
 from cronroute.fleet.timing import declared
-from cronroute.fleet.transactions import Steps, Transactions
+from cronroute.fleet.transactions import Steps, Transactions, replacing
 from cronroute.runtime.clock import CLOCK_SKEW, clock
+from cronroute.runtime.text import new_id
 from cronroute.stores.protocol import Change, Scan
 
 DEFAULT_GRACE = 120
@@ -132,20 +129,19 @@ async def read_health(
             watched.append(series)
             health.problems += [_overdue(series.rows, overdue)] if overdue else ()
     wanted = {node.name for node in nodes}
-    running = [run for run in await running_records(view) if run.rows.name in wanted]
-    health.running = {run.rows.name for run in running if run.rows.schedule is None}
-    in_code = [run for run in running if run.rows.schedule is None]
+    running = [
+        r for r in await running_records(view) if r.rows.name in wanted and not r.rows.schedule
+    ]
+    health.running = {run.rows.name for run in running}
     # After a wrong clock, the records in the future are not the latest.
     watching = [(each.rows, each.state, each.cursor.seen <= now + CLOCK_SKEW) for each in watched]
-    health.problems += await _problems_of(view, watching, in_code, grace)
+    health.problems += await _problems_of(view, watching, running, grace)
 
     with suppress(StoreUnavailable):  # the reader may not be allowed to write
         await apply_pending(view, router)
         await view.run([partial(_noticing, node, math.floor(now)) for node in unnoticed.values()])
-    (registered,) = await view.scan([whole_folder(TASKS_WITH_SCHEDULES)])
     origins = {node.origin for node in nodes} | wanted
-    tasks = [unescape(name_in_folder(key)) for key, _ in registered]
-    tasks = [task for task in tasks if names is None or task in origins]
+    tasks = [t for t in await view.names_in(TASKS_WITH_SCHEDULES) if names is None or t in origins]
     problems = await overdue_schedules(view, tasks, now - grace)
     for task in (task for task in tasks if task in router.graph.nodes):
         failing = await failing_schedules(
@@ -169,7 +165,7 @@ def _reading(
 
     def served_since(name: str) -> int:
         task = declared(by_name[name])
-        noticed = read_state(change.expect[task.rows.state]).noticed
+        noticed = State.read(change.expect[task.rows.state]).noticed
         if noticed and noticed[0] == task.timing.digest:
             return min(noticed[1], math.floor(now))
         if task.timing.schedules:
@@ -188,9 +184,9 @@ def _reading(
 def _noticing(node: Node, now: int, change: Change) -> Steps[None]:
     """Nothing has served this schedule yet. If nothing does, it is overdue, counting from now."""
     rows, digest = declared(node).rows, declared(node).timing.digest
-    state = read_state((yield [rows.state])[0])
+    state = State.read((yield [rows.state])[0])
     if not (state.noticed and state.noticed[0] == digest):
-        change.put[rows.state] = write_state(state._replace(noticed=(digest, now)))
+        change.put[rows.state] = str(state._replace(noticed=(digest, now)))
 
 
 def _problem(
@@ -219,17 +215,13 @@ async def running_records(view: Transactions, prefixes: tuple[str, ...] = ("",))
     owners = list({record.owner for record in records.values()})
     sessions = await view.read(list(map(session_key, owners))) if owners else ()
     alive = {owner for owner, is_alive in zip(owners, sessions, strict=True) if is_alive}
-    entries = [Entry.of(key, record) for key, record in records.items()]
+    tasks = {key: TaskRows.of_record(key) for key in records}
+    entries = [Entry((name_in_folder(k), t.escaped), records[k], t) for k, t in tasks.items()]
     # With no replica left to sweep up after a dead one, nobody else would note its schedules.
-    dead = [each.rows for each in entries if each.record.owner not in alive and each.rows.schedule]
+    dead = (each.rows.schedule for each in entries if each.record.owner not in alive)
     with suppress(StoreUnavailable):
-        await view.run([partial(_noting, rows) for rows in dead])
+        await view.run([replacing(rows.failing, None, new_id()[:8]) for rows in dead if rows])
     return [each for each in entries if each.record.owner in alive]
-
-
-def _noting(rows: TaskRows, change: Change) -> Steps[None]:
-    if rows.schedule and (yield [rows.schedule.failing]) == [None]:
-        note_problem(change, rows)
 
 
 async def _problems_of(
@@ -250,9 +242,10 @@ async def _problems_of(
             detail = f"its run {doing} for {now - since:,.0f} s"
             problems.append(_problem("stuck", live.rows, since, detail, live.run()))
             hanging.add(live.rows.escaped)
-    horizon = now + CLOCK_SKEW
-    latest = await _latest(view, [(rows, horizon if cut else None) for rows, _, cut in watched])
-    for (rows, state, _), entry in zip(watched, latest, strict=True):
+    ends = {True: (instant_name(now + CLOCK_SKEW), ""), False: ("~", "")}
+    queries = [Query([rows], 1, _tells_how_it_goes, ends[cut]) for rows, _, cut in watched]
+    for (rows, state, _), latest in zip(watched, await search(view, queries), strict=True):
+        entry = latest[0] if latest else None
         if state.stuck and state.blocked and rows.escaped not in hanging:
             detail = f"it can't run: {state.blocked.reason}"
             problems.append(_problem("stuck", rows, state.blocked.since, detail))
@@ -274,51 +267,19 @@ def _tells_how_it_goes(record: Record) -> bool:
     return record.status != Status.SKIPPED or bool(record.get("attempts"))  # by `ctx.skip`
 
 
-async def _latest(
-    view: Transactions, tasks: Sequence[tuple[TaskRows, float | None]]
-) -> list[Entry | None]:
-    """Each task's latest run before its horizon that has ended, or that no process has."""
-    latest: list[Entry | None] = [None] * len(tasks)
-    open_folders = [
-        (place, folder, folder + ("~" if horizon is None else instant_name(horizon)))
-        for place, (rows, horizon) in enumerate(tasks)
-        for folder in rows.record_folders
-    ]
-    size = 1
-    while open_folders:
-        scans = [Scan(folder, high, size, True) for _, folder, high in open_folders]
-        pages = await read_entries(view, [tasks[place][0] for place, _, _ in open_folders], scans)
-        read, open_folders = open_folders, []
-        for (place, folder, _), page in zip(read, pages, strict=True):
-            for entry in page:
-                record, known = entry.record, latest[place]
-                if _tells_how_it_goes(record):
-                    latest[place] = entry if not known or entry.position > known.position else known
-                    break
-            else:
-                if len(page) == size:
-                    open_folders.append((place, folder, page[-1].key))
-        size = min(size * 8, 512)
-    return latest
-
-
 async def overdue_schedules(
     view: Transactions, tasks: Sequence[str], before: float
 ) -> list[Problem]:
     """The first few of each task's stored schedules that were due `before` this time."""
     problems = []
     for task in tasks:
-        index, queue = schedule_folder("due", task), schedule_folder("waiting", task)
-        end = instant_name(before + 1)
-        scans = [
-            Scan(index, index + end, _SCHEDULES_READ, False),
-            Scan(queue, queue + end, 1, False),
-        ]
+        limits = {TaskRows(task).index: _SCHEDULES_READ, TaskRows(task).queue: 1}
+        scans = [Scan(f, f + instant_name(before + 1), most, False) for f, most in limits.items()]
         due, waiting = await view.scan(scans)
         entries = [read_entry_key(key) for key, action in due + waiting if action == LOOK]
         first = {id: (at, TaskRows(task, ScheduleRows(task, id))) for at, id in reversed(entries)}
         keys = [TaskRows(task).state, *(rows.state for _, rows in first.values())]
-        own, *states = map(read_state, await view.read(keys) if first else [None])
+        own, *states = map(State.read, await view.read(keys) if first else [None])
         late = {id: s for id, s in zip(first, states, strict=True) if _is_served(before, own, s)}
         for id in (read_entry_key(key)[1] for key, _ in waiting):
             if id in late and await view.result_of(partial(_is_key_in_use, late[id], before)):
@@ -352,7 +313,7 @@ async def failing_schedules(
     end: str | None = None,
 ) -> dict[str, list[Problem]]:
     """By id, the problems of the first `most` schedules that have any, from an escaped id on."""
-    folder, found = schedule_folder("failing", task), dict[str, list[Problem]]()
+    folder, found = TaskRows(task).failing, dict[str, list[Problem]]()
     while len(found) < most and most_read > 0:
         scan = whole_folder(folder, size := min(max(most - len(found), 20), 500), start=start)
         (notes,) = await view.scan([scan._replace(high=folder + end) if end else scan])
@@ -373,7 +334,7 @@ async def problems_of_noted(
     schedules = [ScheduleRows(task, unescape(name_in_folder(key))) for key, _ in notes]
     tasks = [TaskRows(name, schedule) for schedule in schedules for name in names]
     keys = [*(TaskRows(name).state for name in names), *(rows.state for rows in tasks)]
-    states = dict(zip(keys, map(read_state, await view.read(keys)), strict=True))
+    states = dict(zip(keys, map(State.read, await view.read(keys)), strict=True))
     prefixes = tuple(folder for rows in tasks for folder in rows.record_folders)
     running = await running_records(view, prefixes)
     problems = await _problems_of(view, [(r, states[r.state], True) for r in tasks], running, grace)
@@ -391,13 +352,8 @@ async def problems_of_noted(
             found[id].append(problem)
     healed = [note for note, each in zip(notes, schedules, strict=True) if each.id not in unhealed]
     with suppress(StoreUnavailable):
-        await view.run([partial(_dropping_note, *note) for note in healed])
+        await view.run([replacing(key, note, None) for key, note in healed])  # unless noted anew
     return {id: each for id, each in found.items() if each}
-
-
-def _dropping_note(key: str, note: str, change: Change) -> Steps[None]:
-    if (yield [key]) == [note]:  # or it has just failed again
-        change.put[key] = None
 
 
 def problem_if_overdue(rows: TaskRows, state: State, task_state: State) -> list[Problem]:

@@ -1,8 +1,10 @@
 """Reads the records of many tasks as one list, newest first."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from cronroute.core.report import Run, Status
@@ -17,8 +19,8 @@ from cronroute.fleet.format import (
     event_name,
     instant_name,
     name_in_folder,
-    name_of_listed,
     read_in_flight,
+    unescape,
     whole_folder,
 )
 from cronroute.fleet.records import read_records, run_of
@@ -34,52 +36,60 @@ Position = tuple[str, str]
 
 class Entry(NamedTuple):
     position: Position
-    key: str
     record: Record
     rows: TaskRows
 
-    @classmethod
-    def of(cls, key: str, record: Record, rows: TaskRows | None = None) -> "Entry":
-        rows = rows or TaskRows.of_record(key)
-        return cls((name_in_folder(key), rows.escaped), key, record, rows)
-
     def run(self) -> Run:
-        return run_of(self.key, self.record, self.rows)
+        return run_of(self.position[0], self.record, self.rows)
 
 
-class Query:
-    """The filters of `handler.history()`, checked."""
+class Query(NamedTuple):
+    """The newest `limit` records of some tasks, among those that it `wants`."""
 
-    def __init__(
-        self,
-        status: str | None = None,
-        source: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        before: str | None = None,
-        limit: int = 100,
-    ) -> None:
-        if status is not None and status not in list(Status):
-            raise ValidationError(f"status is one of {', '.join(Status)}, not {status!r:.60}.")
-        if not (isinstance(since, datetime | None) and isinstance(until, datetime | None)):
-            raise ValidationError("`since` and `until` are datetimes.")
-        self.limit = count(limit, "limit", least=0)
-        self.since = "" if since is None else _name_at(since)
-        self.before: Position = ("~" if until is None else _name_at(until), "")
-        if before is not None:
-            name, _, task = str(before).partition("_")
-            if not (name[:12].isdigit() and task and name.replace(".", "").isalnum()):
-                raise ValidationError(f"{before!r:.60} isn't a cursor: pass a run's `cursor`.")
-            self.before = min(self.before, (escape(name), task))
-        self._status, self._source = status, source
+    tasks: Sequence[TaskRows]
+    limit: int
+    wants: Callable[[Record], bool] = lambda record: not record.is_placeholder
+    before: Position = ("~", "")
+    since: str = ""  # a record's name
 
-    def wants(self, entry: Entry) -> bool:
-        record = entry.record
+    def first_scans(self) -> Iterator[tuple[TaskRows, Scan]]:
+        name, task = self.before
+        for rows in self.tasks if self.limit else ():
+            high, size = name + "!" * (rows.escaped < task), math.ceil(self.limit / len(self.tasks))
+            for folder in rows.record_folders:
+                yield rows, Scan(folder + self.since, folder + high, size, True)
+
+
+def checked_query(
+    tasks: Sequence[TaskRows],
+    status: str | None,
+    source: str | None,
+    since: datetime | None,
+    until: datetime | None,
+    cursor: str | None,
+    limit: int,
+) -> Query:
+    """From the filters of `handler.history()`."""
+    if status is not None and status not in list(Status):
+        raise ValidationError(f"status is one of {', '.join(Status)}, not {status!r:.60}.")
+    if not (isinstance(since, datetime | None) and isinstance(until, datetime | None)):
+        raise ValidationError("`since` and `until` are datetimes.")
+    before = "~" if until is None else _name_at(until), ""
+    if cursor is not None:
+        name, _, task = str(cursor).partition("_")
+        if not (name[:12].isdigit() and task and name.replace(".", "").isalnum()):
+            raise ValidationError(f"{cursor!r:.60} isn't a cursor: pass a run's `cursor`.")
+        before = min(before, (escape(name), task))
+
+    def wants(record: Record) -> bool:
         return (
-            self._status in (None, Status.RUNNING if record.is_unfinished else record.status)
-            and (self._source is None or self._source == record.details.get("source", "cron"))
+            status in (None, Status.RUNNING if record.is_unfinished else record.status)
+            and (source is None or source == record.details.get("source", "cron"))
             and not record.is_placeholder
         )
+
+    earliest = "" if since is None else _name_at(since)
+    return Query(tasks, count(limit, "limit", least=0), wants, before, earliest)
 
 
 def _name_at(moment: datetime) -> str:
@@ -90,66 +100,41 @@ def _name_at(moment: datetime) -> str:
 async def all_tasks(view: Transactions) -> list[TaskRows]:
     """Every task that has records: those of other replicas and of earlier deploys too."""
     pages = await view.scan([whole_folder(TASKS), whole_folder(IDLE_TASKS)])
-    return [TaskRows(name) for name in {name_of_listed(key) for page in pages for key, _ in page}]
+    names = {name_in_folder(key).rpartition("!")[2] for page in pages for key, _ in page}
+    return [TaskRows(unescape(name)) for name in names]
 
 
-async def history_of(view: Transactions, tasks: Iterable[TaskRows], query: Query) -> list[Run]:
-    """The newest runs that the query wants. It reads on only where one of them could be."""
-    name, task = query.before
-    # Each folder, with the name to read up to next.
-    folders = {f: (r, name + "!" * (r.escaped < task)) for r in tasks for f in r.record_folders}
-    found: list[Entry] = []
-    size = 1 + 3 * query.limit // max(len(folders), 1)
-    while folders and query.limit:
-        scans = [Scan(f + query.since, f + end, size, True) for f, (_, end) in folders.items()]
-        pages = await read_entries(view, [rows for rows, _ in folders.values()], scans)
-        found += (entry for page in pages for entry in page if query.wants(entry))
-        found = sorted(found, key=_position, reverse=True)[: query.limit]
-        oldest_wanted = found[-1].position if len(found) == query.limit else ("", "")
-        folders = {
-            folder: (page[-1].rows, page[-1].position[0])
-            for folder, page in zip(folders, pages, strict=True)
-            if len(page) == size and (page[-1].position[0], "") > oldest_wanted
-        }
-        size = min(size * 4, max(size, MOST_ROWS // max(len(folders), 1)))
-    return [entry.run() for entry in found]
+async def search(view: Transactions, queries: Sequence[Query]) -> list[list[Entry]]:
+    """What each query finds, newest first. It reads on only where one of those could be."""
+    found: list[list[Entry]] = [[] for _ in queries]
+    unread = [(n, *each) for n, query in enumerate(queries) for each in query.first_scans()]
+    while unread:
+        pages = await view.scan([scan for _, _, scan in unread])
+        records = await _as_they_stand(view, [row for page in pages for row in page])
+        read, unread = list(zip(unread, pages, strict=True)), []
+        for (n, rows, _), page in read:
+            wanted = (key for key, _ in page if queries[n].wants(records[key]))
+            found[n] += (Entry((name_in_folder(k), rows.escaped), records[k], rows) for k in wanted)
+        for entries, query in zip(found, queries, strict=True):
+            entries[:] = sorted(entries, key=attrgetter("position"), reverse=True)[: query.limit]
+        for (n, rows, scan), page in read:
+            oldest_wanted = found[n][-1].position[0] if len(found[n]) == queries[n].limit else ""
+            if len(page) == scan.limit and name_in_folder(last := page[-1][0]) > oldest_wanted:
+                size = min(scan.limit * 4, max(scan.limit, MOST_ROWS // len(read)))
+                unread.append((n, rows, scan._replace(high=last, limit=size)))
+    return found
 
 
-async def latest_of_each(view: Transactions, tasks: list[TaskRows], limit: int) -> list[list[Run]]:
-    """Each task's newest runs."""
-    folders = [(folder, rows) for rows in tasks for folder in rows.record_folders]
-    scans = [whole_folder(folder, limit, descending=True) for folder, _ in folders]
-    await view.read([])  # it checks the store's format
-    pages = await read_entries(view, [rows for _, rows in folders], scans)
-    pages = [[entry for entry in page if not entry.record.is_placeholder] for page in pages]
-    return [
-        [entry.run() for entry in sorted(a + b + c, key=_position, reverse=True)[:limit]]
-        for a, b, c in zip(pages[::3], pages[1::3], pages[2::3], strict=True)
-    ]
-
-
-def _position(entry: Entry) -> Position:
-    return entry.position
-
-
-async def read_entries(
-    view: Transactions, tasks: list[TaskRows], scans: list[Scan]
-) -> list[list[Entry]]:
-    """Each scan's entries, in which a run whose process has died is `lost`."""
-    pages = await view.scan(scans)
-    current: dict[str, Record] = {}
+async def _as_they_stand(view: Transactions, rows: list[tuple[str, str]]) -> dict[str, Record]:
+    """These records by key, in which a run whose process has died is `lost`."""
+    records = {key: Record.read(row) for key, row in rows}
 
     def marking(key: str, change: Change) -> Steps[None]:
         (row,) = yield [key]
-        current.update((yield from read_records(change, [(key, row)])))
+        records.update((yield from read_records(change, [(key, row)])))
 
-    records = {key: Record.read(row) for page in pages for key, row in page}
     await view.run([partial(marking, key) for key, each in records.items() if each.is_unfinished])
-    records |= current
-    return [
-        [Entry.of(key, records[key], rows) for key, _ in page]
-        for rows, page in zip(tasks, pages, strict=True)
-    ]
+    return records
 
 
 async def keys_in_flight(view: Transactions) -> list[str]:

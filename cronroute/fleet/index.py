@@ -18,21 +18,19 @@ from cronroute.fleet.format import (
     FOREVER,
     LOOK,
     REMOVE,
-    TASKS_WITH_SCHEDULES,
     IndexCheck,
     ScheduleRows,
     State,
-    escape,
+    TaskRows,
     name_in_folder,
-    schedule_folder,
     unescape,
     whole_folder,
 )
-from cronroute.fleet.instants import LONGEST_BLOCKED_WAIT, Claiming
+from cronroute.fleet.instants import LONGEST_BLOCKED_WAIT, Attempt
 from cronroute.fleet.plan import first_of
 from cronroute.fleet.series import Series, read_stored
 from cronroute.fleet.timing import DAY
-from cronroute.fleet.transactions import Steps, Transactions
+from cronroute.fleet.transactions import Steps, Transactions, replacing
 from cronroute.runtime.clock import clock
 from cronroute.runtime.text import digest
 from cronroute.stores.protocol import Change
@@ -54,7 +52,7 @@ def _with_due(state: State, due: int) -> State:
     return state._replace(due=due)
 
 
-def next_look(series: Series, result: Claiming, now: int, soon: int) -> int | None:
+def next_look(series: Series, result: Attempt, now: int, soon: int) -> int | None:
     """When a stored schedule next needs a pass, after one that came to this. None means never."""
     if result.has_more_now or result.has_more_afterwards:
         return soon
@@ -86,14 +84,9 @@ def _zone_rules(folders: tuple[str, ...]) -> str:
     return digest(tzdata.IANA_VERSION, sorted(sizes))[:12]
 
 
-def registration(task: str) -> str:
-    """The key of the row that says that a task has stored schedules. It holds an IndexCheck."""
-    return TASKS_WITH_SCHEDULES + escape(task)
-
-
 def registering(task: str, change: Change) -> Steps[None]:
     """Entries are about to be written by this process's zone rules."""
-    (row,) = yield [key := registration(task)]
+    (row,) = yield [key := TaskRows(task).registration]
     if row is None:
         change.put[key] = str(IndexCheck(zone_rules()))
     elif (check := IndexCheck.read(row)).rules not in ("", zone_rules()):
@@ -101,7 +94,7 @@ def registering(task: str, change: Change) -> Steps[None]:
 
 
 def noting_leap(task: str, now: int, change: Change) -> Steps[None]:
-    (row,) = yield [key := registration(task)]
+    (row,) = yield [key := TaskRows(task).registration]
     if row is not None and now > ((check := IndexCheck.read(row)).leapt or 0):
         change.put[key] = str(check._replace(leapt=now))
 
@@ -120,20 +113,13 @@ async def check_some(
     view: Transactions, chain: Sequence[Node], row: str, check: IndexCheck, now: int, most: int
 ) -> None:
     """Correct the entries of the next few schedules. Replicas take turns, and any can go on."""
-    task = chain[0].name
-    folder = schedule_folder("schedules", task)
-    (page,) = await view.scan([whole_folder(folder, most, start=check.unchecked or "")])
+    task, keep, real_now = TaskRows(chain[0].name), view.store.keep, max(now, clock().time())
+    (page,) = await view.scan([whole_folder(task.schedules, most, start=check.unchecked or "")])
     ids = [name_in_folder(key) for key, _ in page]
-    keep, real_now = view.store.keep, max(now, clock().time())
-    schedules = (ScheduleRows(task, unescape(id)) for id in ids)
+    schedules = (ScheduleRows(task.name, unescape(id)) for id in ids)
     await view.run([partial(_correcting, chain, rows, keep, real_now) for rows in schedules])
     checked = check._replace(unchecked=ids[-1] + "!" if len(ids) == most else None)
-
-    def advancing(change: Change) -> Steps[None]:
-        if (yield [registration(task)]) == [row]:
-            change.put[registration(task)] = str(checked)
-
-    await view.run([advancing])
+    await view.run([replacing(task.registration, row, str(checked))])
 
 
 def _correcting(

@@ -3,53 +3,39 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from cronroute.core.node import Node
 from cronroute.core.occurrence import Occurrence, Outcome
 from cronroute.core.plan import Group, Job
 from cronroute.core.report import Status
 from cronroute.errors import LockHeld, StoreUnavailable
-from cronroute.fleet.candidates import candidates
-from cronroute.fleet.format import (
-    NOBODY,
-    Blocked,
-    Record,
-    RecordWriter,
-    read_lease,
-    waiter_key,
-)
+from cronroute.fleet.candidates import Unfinished, candidates
+from cronroute.fleet.format import Blocked, Record, RecordWriter, read_lease, waiter_key
 from cronroute.fleet.leases import AS_BACKLOG, REPLAY_MARK, go_next, rival_for, why_held
 from cronroute.fleet.ledger import Ledger
-from cronroute.fleet.plan import (
-    REFUSE,
-    REPEAT,
-    RESUME,
-    TAKE,
-    Decision,
-    Standing,
-    decide,
-    first_of,
+from cronroute.fleet.plan import REFUSE, REPEAT, RESUME, TAKE, Decision, Standing, decide, first_of
+from cronroute.fleet.records import (
+    end_and_tell,
+    outcome_after,
+    read_records,
+    skipped,
+    with_block,
+    without_block,
 )
-from cronroute.fleet.records import outcome_after, read_records
 from cronroute.fleet.runs import Claim, Retry, Ticket, overlap, paused
 from cronroute.fleet.series import Family, Series
 from cronroute.fleet.session import Session
-from cronroute.fleet.state import end_and_tell, with_block, without_block
 from cronroute.fleet.timing import declared, stuck_limit
 from cronroute.fleet.transactions import Steps
-from cronroute.fleet.unfinished import Unfinished
 from cronroute.runtime.clock import clock
 from cronroute.stores.protocol import Change
 
-_SKIPPED = Record(Status.SKIPPED, NOBODY)
-TOO_OLD = _SKIPPED.amended(reason="too old: its record has been dropped")
-SPLIT_GROUP = _SKIPPED.amended(
-    reason="its group was claimed without it, by a replica with other tasks"
-)
-_UNCLAIMED = Standing()
+TOO_OLD = skipped("too old: its record has been dropped")
+SPLIT_GROUP = skipped("its group was claimed without it, by a replica with other tasks")
 
 LONGEST_BLOCKED_WAIT = 15  # seconds between looks at a series that a held key blocks
 
@@ -80,136 +66,138 @@ class Block(NamedTuple):
         return self.key != self.series.rows.lease
 
 
-class Setting(Protocol):
-    """What a step needs to know beyond the store."""
+class Attempt:
+    """What one attempt of the step has come to."""
 
-    ledger: Ledger
-    session: Session
-    is_main: bool  # it is the handler's store, and not only a lock's
-    is_first_attempt: bool
-    now: int
-    found_at: int  # lateness is judged as of this time
-    slack: int  # seconds by which an instant may be late and still count as on time
-    live_instant: int | None  # the one for which it has just come due
-    asked: Sequence[Group]  # the groups to try at that instant, wherever the cursors are
-    has_waited: bool  # an earlier run has kept them waiting
-
-    def occurrence_at(self, instant: int) -> tuple[Occurrence, RecordWriter]: ...
-
-    def schedule_version(self, series: Series) -> str:
-        """A retry is given up if this changes."""
-
-    def take_place(self, node: Node) -> Room | Outcome:
-        """An Outcome is the failure of a task that has waited too long for one."""
-
-
-class Claiming:
-    """One attempt of the step. `run` leaves its writes in the change, but for `Series.save`."""
-
-    # What it has come to.
     answers: tuple[Answer, ...] = ()
     claim: Claim | None = None
     written: tuple[str, str] | None = None  # a record that shows whether the change was made
-    lacks_room: Node | None = None  # the task that needs a place
+    lacks_room = False
     block: Block | None = None
     retry_at = math.inf  # when a run that was handed over is to resume
     has_more_now = False
     has_more_afterwards = False  # once its claim has ended
     is_busy_elsewhere = False
 
-    def __init__(self, setting: Setting, family: Family, change: Change) -> None:
-        self._setting, self._family, self._change = setting, family, change
 
-    def run(self) -> Steps[None]:
+class Claiming(ABC):
+    """A subclass's step reads the family, calls `plan_and_claim`, and saves each series."""
+
+    ledger: Ledger
+    session: Session
+    is_main: bool  # it is the handler's store, and not only a lock's
+    now: int
+    found_at: int  # lateness is judged as of this time
+    live_instant: int | None  # the one for which it has just come due
+    asked: Sequence[Group]  # the groups to try at that instant, wherever the cursors are
+    slack = 0  # seconds by which an instant may be late and still count as on time
+    has_waited = False  # an earlier run has kept the asked groups waiting
+    is_first_attempt = False
+    attempts: Sequence[Attempt] = ()
+    result = Attempt()  # the one that counts
+
+    @abstractmethod
+    def occurrence_at(self, instant: int) -> tuple[Occurrence, RecordWriter]: ...
+
+    @abstractmethod
+    def schedule_version(self, series: Series) -> str:
+        """A retry is given up if this changes."""
+
+    def take_place(self, node: Node) -> Room | Outcome:
+        """An Outcome is the failure of a task that has waited too long for one."""
+        return "placed"
+
+    def plan_and_claim(self, family: Family, change: Change) -> Steps[None]:
         """Claim the oldest group that can run, and announce what can't."""
+        self._family, self._change, self.result = family, change, Attempt()
+        self.attempts = (*self.attempts, self.result)
         if not self._claim_if_plainly_due():
-            yield from self._plan_and_claim()
-        for series in self._family.values():
+            yield from self._try_each_candidate()
+        for series in family.values():
             if series.cursor.kept > series.keep:
-                yield from series.trim(self._change)
+                yield from series.trim(change)
 
-    def let_go(self) -> None:
-        """Only its results are needed from now on. Its setting points back here."""
-        del self._setting
+    def conclude(self, is_committed: bool) -> None:
+        """Drop the claims of its other attempts. After a failure, any may have been made."""
+        for attempt in self.attempts:
+            if attempt.claim and not is_committed:
+                attempt.claim.abandon()
+            elif attempt.claim and attempt is not self.result:
+                attempt.claim.discard(attempt.claim.tickets)
 
     def _claim_if_plainly_due(self) -> bool:
         """Nearly every pass is for a lone task's next instant, and that needs no planning."""
-        setting, instant = self._setting, self._setting.live_instant
-        if len(self._family) > 1 or instant is None or not setting.is_first_attempt:
+        instant = self.live_instant
+        if len(self._family) > 1 or instant is None or not self.is_first_attempt:
             return False
         (series,) = self._family.values()
         node, expect = series.node, self._change.expect
         if (
             node.stack.locks
-            or setting.found_at - instant > setting.slack
+            or self.found_at - instant > self.slack
             or read_lease(expect[series.rows.lease])[1]
-            or not series.is_plainly_due(instant, setting.now)
+            or not series.is_plainly_due(instant, self.now)
         ):
             return False
-        if node.needs_place and (room := setting.take_place(node)) != "placed":
-            self.lacks_room = node if room == "full" else None
-            return room == "full"
+        if node.needs_place and (room := self.take_place(node)) != "placed":
+            self.result.lacks_room = room == "full"
+            return self.result.lacks_room
         expect[series.rows.run(instant)] = None
-        group = setting.asked[0] if setting.asked else [Job(node, (), [])]
+        group = self.asked[0] if self.asked else [Job(node, (), [])]
         self._claim(instant, group, {}, {}, TAKE, not series.timing.is_one_off, node)
         return True
 
-    def _plan_and_claim(self) -> Steps[None]:
-        setting, family = self._setting, self._family
-        self._unfinished = unfinished = Unfinished(self._change, setting.session)
+    def _try_each_candidate(self) -> Steps[None]:
+        family = self._family
+        self._unfinished = unfinished = Unfinished(self._change, self.session)
         for series in family.values():
-            yield from unfinished.look_at(series, setting.schedule_version(series))
-        self.is_busy_elsewhere = bool(unfinished.busy)
+            yield from unfinished.look_at(series, self.schedule_version(series))
+        self.result.is_busy_elsewhere = bool(unfinished.busy)
         claimed: set[str] = set()
         still_due: set[str] = set()
-        for instant, group in self._candidates():
+        earliest = {n: s.earliest_to_run(self.found_at, self.slack) for n, s in family.items()}
+        planned, live = family if self.is_main else {}, self.live_instant or 0
+        for instant, group in candidates(planned, unfinished, self.now, earliest, self.asked, live):
             names = {job.node.name for job in group}
             is_behind = any(not family[name].node.coalesce for name in names & still_due)
-            if claimed or self.lacks_room or is_behind:  # a step claims one group at the most
-                self.has_more_now |= bool(claimed) and claimed.isdisjoint(names)
+            if (
+                claimed or self.result.lacks_room or is_behind
+            ):  # a step claims one group at the most
+                self.result.has_more_now |= bool(claimed) and claimed.isdisjoint(names)
                 still_due |= names
             elif not (yield from self._try(instant, group)):
                 still_due |= names
-            elif self.written:
+            elif self.result.written:
                 claimed = names
             else:
                 still_due |= yield from self._go_past_refused(instant, names)
-        self.has_more_afterwards |= bool(claimed and still_due)
+        self.result.has_more_afterwards |= bool(claimed and still_due)
         for name, series in family.items():
             if name not in still_due and name not in claimed:
                 yield from self._pass_over(series)
-
-    def _candidates(self) -> list[tuple[int, Group]]:
-        setting, instant = self._setting, self._setting.live_instant or 0
-
-        def earliest(series: Series) -> int:
-            return series.earliest_to_run(setting.found_at, setting.slack)
-
-        family = self._family if setting.is_main else {}
-        return candidates(family, self._unfinished, setting.now, earliest, setting.asked, instant)
 
     def _go_past_refused(self, instant: int, names: set[str]) -> Steps[set[str]]:
         """A backlog goes on after an instant that can't run. Returns the tasks that have one."""
         backlogged = set()
         for series in map(self._family.__getitem__, names):
             is_planned = instant > series.cursor.seen and not series.is_paused
-            has_more = first_of(series.unseen(self._setting.now), instant + 1) is not None
+            has_more = first_of(series.unseen(self.now), instant + 1) is not None
             if is_planned and has_more and not series.node.coalesce:
                 yield from self._record_missed(series, instant, None)
                 backlogged.add(series.node.name)
-        self.has_more_now |= bool(backlogged)
+        self.result.has_more_now |= bool(backlogged)
         return backlogged
 
     def _try(self, instant: int, group: Group) -> Steps[bool]:
         """Claim the group if it can run now. Returns False if it must be tried again."""
-        setting, family = self._setting, self._family
-        is_asked = any(group is each for each in setting.asked)
+        family = self._family
+        is_asked = any(group is each for each in self.asked)
         members = [family[job.node.name] for job in group]
         active = [series for series in members if not series.is_paused_at(instant)]
         records = yield from self._records_at(instant, active)
         decision = self._decide(instant, active, records)
         is_live = is_asked or (
-            instant == setting.live_instant and setting.found_at - instant <= setting.slack
+            instant == self.live_instant and self.found_at - instant <= self.slack
         )
         if decision is REFUSE or not active:
             return (yield from self._refuse(instant, group, records, is_asked, is_live))
@@ -219,9 +207,9 @@ class Claiming:
             return self._note_block(group, block, is_asked)
         roots = [job.node for job in group if not job.after and job.node.name not in outcomes]
         needy = next((node for node in roots if node.needs_place), None)
-        room = setting.take_place(needy) if needy else "placed"
+        room = self.take_place(needy) if needy else "placed"
         if room == "full":
-            self.lacks_room = needy
+            self.result.lacks_room = True
             return False
         if needy and isinstance(room, Outcome):
             outcomes[needy.name] = room
@@ -240,7 +228,7 @@ class Claiming:
     def _records_at(self, instant: int, active: list[Series]) -> Steps[dict[str, Record]]:
         """By task. A new instant most likely has none, and if it does the write fails."""
         keys = [series.rows.run(instant) for series in active]
-        if self._setting.is_first_attempt and all(instant > s.cursor.seen for s in active):
+        if self.is_first_attempt and all(instant > s.cursor.seen for s in active):
             for key in keys:
                 self._change.expect.setdefault(key, None)
         rows = yield keys
@@ -250,26 +238,18 @@ class Claiming:
         return {s.node.name: found[k] for s, k in zip(active, keys, strict=True) if k in found}
 
     def _decide(self, instant: int, active: list[Series], records: dict[str, Record]) -> Decision:
-        setting, standings = self._setting, []
+        standings = []
         for series in active:
-            record, cursor = records.get(series.node.name), series.cursor
-            if record is None and instant > cursor.claimed and not series.may_have_run(instant):
-                standings.append(_UNCLAIMED)
-            else:
-                # A lock's store may be the handler's under another name.
-                is_own = record and not setting.is_main and setting.session.owns(record.owner)
-                is_too_old = record is None and series.may_have_run(instant)
-                standings.append(
-                    Standing(None if is_own else record, is_too_old, cursor.claimed > instant)
-                )
-        if not records:
-            return decide(standings, False, None)
-        now = max(setting.now, clock().time())
+            record, is_overtaken = records.get(series.node.name), series.cursor.claimed > instant
+            # A lock's store may be the handler's under another name.
+            is_own = record and not self.is_main and self.session.owns(record.owner)
+            is_too_old = record is None and series.may_have_run(instant)
+            standings.append(Standing(None if is_own else record, is_too_old, is_overtaken))
+        now = max(self.now, clock().time())
         may_resume = any(at <= now for at in self._unfinished.retries_at(instant).values())
-        window = min(series.catch_up for series in active)
-        may_repeat = all(series.node.task.idempotent for series in active) and (
-            setting.found_at - instant <= window
-        )
+        window = min((series.catch_up for series in active), default=0)
+        is_in_time = self.found_at - instant <= window
+        may_repeat = is_in_time and all(series.node.task.idempotent for series in active)
         return decide(standings, may_resume, clock().time() - window if may_repeat else None)
 
     def _refuse(
@@ -283,18 +263,18 @@ class Claiming:
                 continue
             record = records.get(name) or (TOO_OLD if series.may_have_run(instant) else SPLIT_GROUP)
             outcomes[name] = outcome_after(record)
-            self.is_busy_elsewhere |= record.is_unfinished
+            self.result.is_busy_elsewhere |= record.is_unfinished
             if record is SPLIT_GROUP and is_live:
                 yield from self._advance(series, instant)
                 series.add_record(self._change, instant, str(record))
                 outcomes[name] = outcomes[name]._replace(is_echo=False)
         if is_asked:
-            self.answers += (Answer(self._occurrence(instant), group, outcomes),)
+            self._report(instant, group, outcomes)
         retries = self._unfinished.retries_at(instant)
         upcoming = [at for at in retries.values() if at > clock().time()]
         for name in () if upcoming else retries.keys() & records.keys():
             self._unfinished.give_up_retry(self._family[name])  # part of its group has run since
-        self.retry_at = min([self.retry_at, *upcoming])
+        self.result.retry_at = min([self.result.retry_at, *upcoming])
         # With coalesce=False, later instants wait for the retry.
         return is_asked or not upcoming or all(job.node.coalesce for job in group)
 
@@ -302,15 +282,13 @@ class Claiming:
         self, instant: int, group: Group, outcomes: dict[str, Outcome], is_live: bool
     ) -> Steps[Block | None]:
         """A live instant that overlaps is skipped, which goes in `outcomes`. Any other waits."""
-        session = self._setting.session
-        for job in group if self._setting.is_main else ():
+        session = self.session
+        for job in group if self.is_main else ():
             node, series = job.node, self._family[job.node.name]
             label = series.rows.escaped
             if node.name in outcomes or (is_live and job.after):
                 continue
-            if (
-                job.after and node.name in self._unfinished.busy
-            ):  # it has no lease until its turn comes
+            if job.after and node.name in self._unfinished.busy:  # it has no lease until its turn
                 reason = "its previous run is still to come"
                 return Block(series, instant, series.rows.lease, AS_BACKLOG, reason)
             keys = [(node.name, series.rows.lease), *(() if is_live else self._named_keys(node))]
@@ -329,36 +307,34 @@ class Claiming:
         keys = []
         for key in declared(node).named_keys:
             with suppress(StoreUnavailable):  # its lock reports that, and other tasks go on
-                if self._setting.ledger.store(key.store) is self._setting.session.store:
+                if self.ledger.store(key.store) is self.session.store:
                     keys.append((key.name, key.row))
         return keys
 
     def _note_block(self, group: Group, block: Block, is_asked: bool) -> bool:
         instant = block.instant
-        series, self.block = block.series, self.block or block
+        series, self.result.block = block.series, self.result.block or block
         self._mark_blocked(series, instant, block.key, block.reason)
         go_next(self._change, block.key, block.rival, 2 * LONGEST_BLOCKED_WAIT)
         if is_asked and REPLAY_MARK not in block.rival and series.node.coalesce:
             outcome = paused(f"it can't run now: {block.reason}")._replace(is_echo=True)
-            outcomes = {job.node.name: outcome for job in group}
-            self.answers += (Answer(self._occurrence(instant), group, outcomes),)
+            self._report(instant, group, {job.node.name: outcome for job in group})
         return False
 
     def _mark_blocked(self, series: Series, instant: int, key: str, reason: str) -> None:
         block = Blocked(round(clock().time(), 3), key, reason)
         limit = stuck_limit(series.node, series.timing, instant)
-        session, key = self._setting.session, series.rows.run(instant)
+        session, key = self.session, series.rows.run(instant)
         series.state = with_block(self._change, session, key, series.state, block, limit)
 
-    def _occurrence(self, instant: int) -> Occurrence:
-        return self._setting.occurrence_at(instant)[0]
+    def _report(self, instant: int, group: Group, outcomes: dict[str, Outcome]) -> None:
+        self.result.answers += (Answer(self.occurrence_at(instant)[0], group, outcomes),)
 
     def _advance(self, series: Series, instant: int) -> Steps[None]:
         """Bring the cursor to an instant that is being claimed."""
         yield from self._record_missed(series, instant - 1, instant)
         if series.is_paused_at(instant):
-            news = yield from series.record_start_of_pauses(self._change, instant)
-            series.leave_news(self._change, self._setting.session, news)
+            yield from series.record_start_of_pauses(self._change, self.session, instant)
             if not series.is_inside_pause(instant) and instant > series.cursor.seen:
                 series.add_record(self._change, instant, series.paused_record)
         series.skip_to(instant)
@@ -366,24 +342,23 @@ class Claiming:
     def _pass_over(self, series: Series) -> Steps[None]:
         """Nothing of it can run. What is due is missed, unless a pause holds it."""
         if series.is_paused:
-            news = yield from series.record_start_of_pauses(self._change, self._setting.now)
-            series.leave_news(self._change, self._setting.session, news)
-        elif self._setting.is_main:
-            yield from self._record_missed(series, self._setting.now, None)
+            yield from series.record_start_of_pauses(self._change, self.session, self.now)
+        elif self.is_main:
+            yield from self._record_missed(series, self.now, None)
 
     def _record_missed(self, series: Series, until: int, claiming: int | None) -> Steps[None]:
         handed_back = self._unfinished.pass_by(series, until, claiming)
-        if not self._setting.is_main:
+        if not self.is_main:
             series.skip_to(until)
         if handed_back is not None or first_of(series.spans(until)) is not None:
-            session = self._setting.session
+            session = self.session
             yield from series.record_missed_and_advance(self._change, session, until, handed_back)
 
     def _skip(
         self, instant: int, group: Group, outcomes: dict[str, Outcome], records: dict[str, Record]
     ) -> None:
         """None of it will run. With its final records written now, no crash can make it missed."""
-        occurrence, writer = self._setting.occurrence_at(instant)
+        occurrence, writer = self.occurrence_at(instant)
         for job in group:
             name, series = job.node.name, self._family[job.node.name]
             if series.is_paused_at(instant):
@@ -394,12 +369,10 @@ class Claiming:
             else:
                 reason = f"its dependency {job.after[0]!r} was skipped"
                 outcomes[name] = Outcome(Status.SKIPPED, reason, elsewhere=True)
-            record = writer.ended(
-                Status.SKIPPED, self._setting.session.id, None, outcomes[name].reason
-            )
+            record = writer.ended(Status.SKIPPED, self.session.id, None, outcomes[name].reason)
             series.add_record(self._change, instant, record, name not in records)
-            self.written = series.rows.run(instant), record
-        self.answers += (Answer(occurrence, group, outcomes),)
+            self.result.written = series.rows.run(instant), record
+        self.result.answers += (Answer(occurrence, group, outcomes),)
 
     def _claim(
         self,
@@ -411,9 +384,9 @@ class Claiming:
         is_live: bool,
         placed: Node | None,
     ) -> None:
-        setting, change, session = self._setting, self._change, self._setting.session
-        occurrence, writer = setting.occurrence_at(instant)
-        self.claim = claim = Claim(setting.ledger, session, occurrence, writer)
+        change, session = self._change, self.session
+        occurrence, writer = self.occurrence_at(instant)
+        self.result.claim = claim = Claim(self.ledger, session, occurrence, writer)
         has_started = False
         for job in group:
             node, series = job.node, self._family[job.node.name]
@@ -422,7 +395,7 @@ class Claiming:
                 continue
             if claim.timing is None:
                 claim.timing, claim.waits_for_keys = series.timing, series.timing.is_one_off
-                claim.hands_over_retries = setting.is_main or bool(setting.schedule_version(series))
+                claim.hands_over_retries = self.is_main or bool(self.schedule_version(series))
             ticket = self._new_ticket(claim, series, instant, records.get(node.name), decision)
             ticket.outcome = outcomes.pop(node.name, None)
             is_first = not (job.after or ticket.outcome)
@@ -431,20 +404,20 @@ class Claiming:
                 ticket.move("start")
                 has_started = True
             # Later instants wait for a backlog's run, and aren't skipped as overlaps.
-            is_backlog = (not node.coalesce and (setting.has_waited or not is_live)) or (
-                series.timing.first(instant + 1, setting.now) is not None
-                and first_of(series.unseen(setting.now)) is not None
+            is_backlog = (not node.coalesce and (self.has_waited or not is_live)) or (
+                series.timing.first(instant + 1, self.now) is not None
+                and first_of(series.unseen(self.now)) is not None
             )
             ticket.replay = ticket.replay_once_started = AS_BACKLOG * is_backlog
-            self.has_more_afterwards |= is_backlog
-            if is_first and setting.is_main:
+            self.result.has_more_afterwards |= is_backlog
+            if is_first and self.is_main:
                 self._take_keys(ticket, series, is_live)
         is_waiting = claim.may_be_queued = not has_started and claim.is_waiting
         for ticket in claim.tickets.values():
             change.put[ticket.key] = record = ticket.unfinished_record(is_waiting)
             session.hold(ticket.key)
-            self.written = ticket.key, record
-        self.answers += (Answer(occurrence, group, outcomes, claim),)
+            self.result.written = ticket.key, record
+        self.result.answers += (Answer(occurrence, group, outcomes, claim),)
 
     def _new_ticket(
         self, claim: Claim, series: Series, instant: int, earlier: Record | None, decision: Decision
@@ -452,8 +425,8 @@ class Claiming:
         change = self._change
         ticket = Ticket(claim, series.node, series.rows, series.rows.run(instant))
         ticket.change, ticket.last_success = change, series.state.succeeded
-        ticket.waits_for_replays, ticket.needs_own_lease = True, self._setting.is_main
-        ticket.schedule_version = self._setting.schedule_version(series)
+        ticket.waits_for_replays, ticket.needs_own_lease = True, self.is_main
+        ticket.schedule_version = self.schedule_version(series)
         if earlier and decision is not TAKE:
             if ticket.key in change.put:  # we found it lost, and nobody else will now
                 end_and_tell(change, claim.session, ticket.key, earlier)

@@ -6,7 +6,7 @@ import asyncio
 import json
 import logging
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,11 +21,10 @@ from cronroute.core.task_run import TaskRun
 from cronroute.core.triggers import RERUN, Event, Tick
 from cronroute.errors import RecordedError, StoreUnavailable
 from cronroute.fleet.batches import Batch
-from cronroute.fleet.format import News, Record, read_in_flight, read_state, write_state
-from cronroute.fleet.records import run_of
+from cronroute.fleet.format import News, Record, State, read_in_flight
+from cronroute.fleet.records import note_problem, run_at
 from cronroute.fleet.runs import CANCELLED, Ticket
 from cronroute.fleet.session import DEFAULT_TTL, Session
-from cronroute.fleet.state import note_problem
 from cronroute.fleet.timing import SOONEST_STUCK
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.clock import HAS_THREADS, clock
@@ -76,31 +75,16 @@ class Ledger:
             session.on_lost, session.on_beat = self._stop_runs_of, self._check_on_runs_of
         return session
 
-    async def committed(self, batches: Iterable[Batch]) -> StoreUnavailable | None:
-        """Wait for them, and start to announce what they have found. Returns any failure."""
-        failure = None
-        for batch in dict.fromkeys(batches):
-            try:
-                await batch.committed()
-            except StoreUnavailable as error:
-                failure = error
+    async def commit(self, batch: Batch) -> None:
+        """Wait for it, and start to announce what it has found. Raises StoreUnavailable."""
+        await batch
         self.announce_news()
-        return failure
+        await batch.committed()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Start work that `close` waits for."""
         self._work.append(task := self._loop.create_task(work))
         return task
-
-    def discard(self, tickets: Iterable[Ticket]) -> None:
-        """These are known not to have been won."""
-        for ticket in list(tickets):
-            del self.open_tickets[ticket], ticket.claim.tickets[ticket.node.name]
-
-    def hand_over_all(self) -> None:
-        """Their claims may or may not have been made, and none of their runs will start here."""
-        for ticket in list(self.open_tickets):
-            ticket.abandon()
 
     def withdraw(self, stop_by: float) -> None:
         """The process is shutting down, and its grace ends at this time."""
@@ -111,7 +95,8 @@ class Ledger:
 
     async def close(self) -> None:
         self.is_closed = True
-        self.hand_over_all()
+        for claim in dict.fromkeys(t.claim for t in list(self.open_tickets) if not t.is_closed):
+            claim.abandon()
         try:
             await self._finish_work()
             for callback in self.before_close:
@@ -201,7 +186,7 @@ class Ledger:
             return
         if record:
             doing = "has gone on" if activity == "attempt" else "has waited for a key"
-            run = run_of(ticket.key, record)
+            run = run_at(ticket.key, record)
             news = RunStuck(run, f"it {doing} for {seconds:,.0f} s")
             log.error("%s", news, extra={"run": run})
             await self._report_though_blocked(ticket, news)
@@ -239,7 +224,7 @@ class Ledger:
 
     async def _announce(self, news: News) -> None:
         record = Record.read(news.record)
-        run = run_of(news.key, record)
+        run = run_at(news.key, record)
         node, is_stuck = self._nodes.get(run.task), bool(record.get("stuck"))
         if news.total:
             error: Exception = RunIncomplete(run, news.total)
@@ -260,7 +245,7 @@ class Ledger:
 def _flagging(ticket: Ticket, activity: str, since: float, change: Change) -> Steps[Record | None]:
     """Returns the record, if the run is stuck and that is news."""
     row, state_row = yield [ticket.key, ticket.rows.state]
-    record, state = Record.read(row or "gone -"), read_state(state_row)
+    record, state = Record.read(row or "gone -"), State.read(state_row)
     if not ticket.session.owns(record.owner) or ticket not in ticket.claim.ledger.open_tickets:
         return None
     change.put[ticket.key] = str(record.amended(stalled=[activity, round(since, 3)]))
@@ -268,7 +253,7 @@ def _flagging(ticket: Ticket, activity: str, since: float, change: Change) -> St
     if activity == "place":
         return None
     if ticket.needs_own_lease:  # the instants that it blocks are then no news
-        change.put[ticket.rows.state] = write_state(state._replace(stuck=True))
+        change.put[ticket.rows.state] = str(state._replace(stuck=True))
     is_our_mark = record.get("stalled") == [activity, round(since, 3)]  # after a lost reply
     return None if state.stuck and ticket.needs_own_lease and not is_our_mark else record
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from cronroute.core.context import CallNext, Context, Lease, Middleware
-from cronroute.core.node import Node
 from cronroute.core.occurrence import Occurrence, Once, Outcome, Settled
 from cronroute.core.plan import Group, Job
 from cronroute.core.report import Status, this_replica
 from cronroute.core.task_run import TaskRun, task_run_of
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.fleet.format import RecordWriter, TaskRows, escape, lease_key
-from cronroute.fleet.instants import Claiming, Room
+from cronroute.fleet.instants import Claiming
 from cronroute.fleet.leases import Holder, lease_lost
 from cronroute.fleet.ledger import Ledger
 from cronroute.fleet.runs import Claim, Ticket
@@ -159,9 +158,6 @@ async def _claim_in(
         claim, refusals = await InstantInLockStore(ledger, session, share[0], group).claim()
     else:
         claim = unscheduled = new_claim(ledger, session, occurrence, group, False)
-        unscheduled.starting = {
-            j.node.name for j in group if not (j.after or j.node.stack.start_delay)
-        }
         await commit_claims(ledger, [unscheduled])
         refusals = unscheduled.refusals
     for task_run in share:
@@ -174,20 +170,16 @@ async def _claim_in(
     return refusals
 
 
-class InstantInLockStore:
-    """Implements `instants.Setting`. Nothing is caught up here, and no place is taken."""
+class InstantInLockStore(Claiming):
+    """Nothing is caught up here, and no place is taken."""
 
-    is_main = is_first_attempt = False
-    slack = 0
-    has_waited = False
+    is_main = False
 
     def __init__(self, ledger: Ledger, session: Session, first: TaskRun, group: Group) -> None:
         self.ledger, self.session, self._occurrence = ledger, session, first.occurrence
-        self.asked: Sequence[Group] = [group]
-        self.now = self.found_at = int(first.occurrence.at)
-        self.live_instant: int | None = self.now
+        self.asked = [group]
+        self.now = self.found_at = self.live_instant = int(first.occurrence.at)
         self._main = next((each for each in first.tickets if isinstance(each, Ticket)), None)
-        self._attempts: list[Claiming] = []
 
     def occurrence_at(self, instant: int) -> tuple[Occurrence, RecordWriter]:
         trace_id = self._occurrence.trace_id
@@ -195,9 +187,6 @@ class InstantInLockStore:
 
     def schedule_version(self, series: Series) -> str:
         return self._main.schedule_version if self._main else ""
-
-    def take_place(self, node: Node) -> Room:
-        return "placed"
 
     def _claiming(self, change: Change) -> Steps[None]:
         nodes, schedule = [job.node for job in self.asked[0]], schedule_of(self._occurrence)
@@ -210,8 +199,7 @@ class InstantInLockStore:
             series = Series(node, rows, timing or declared(node).timing, keep, head, state)
             series.with_pauses([series.state], {})
             family[node.name] = series
-        self._attempts.append(attempt := Claiming(self, family, change))
-        yield from attempt.run()
+        yield from self.plan_and_claim(family, change)
         for series in family.values():
             series.save(change)
         if self.ledger.is_closed:  # the call was cancelled while this step waited for the store
@@ -219,19 +207,14 @@ class InstantInLockStore:
 
     async def claim(self) -> tuple[Claim | None, dict[str, Outcome]]:
         """The claim, and the outcomes of the tasks that it leaves out."""
-        batch = self.session.batch()
-        batch.steps.append(self._claiming)
-        error = await self.ledger.committed([batch])
-        for claim in filter(None, (each.claim for each in self._attempts)):
-            if error:
-                for ticket in list(claim.tickets.values()):
-                    ticket.abandon()
-            elif claim is not self._attempts[-1].claim:
-                self.ledger.discard(claim.tickets.values())
-        if error:
+        (batch := self.session.batch()).steps.append(self._claiming)
+        try:
+            await self.ledger.commit(batch)
+        except StoreUnavailable as error:
+            self.conclude(False)
             return None, {job.node.name: Outcome.failure(error) for job in self.asked[0]}
-        last = self._attempts[-1]
-        return last.claim, last.answers[0].outcomes if last.answers else {}
+        self.conclude(True)
+        return self.result.claim, self.result.answers[0].outcomes if self.result.answers else {}
 
 
 @asynccontextmanager

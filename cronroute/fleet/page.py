@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from cronroute.core.node import Node
 from cronroute.core.occurrence import Occurrence, Outcome
 from cronroute.core.report import this_replica
 from cronroute.core.triggers import Tick
-from cronroute.errors import NoFreePlace, StoreUnavailable, ValidationError
+from cronroute.errors import NoFreePlace, ValidationError
 from cronroute.fleet.cursor import ON_TIME
 from cronroute.fleet.definitions import clear_lock_stores, deleting
 from cronroute.fleet.due import Agenda, Due
 from cronroute.fleet.format import FOREVER, LOOK, RecordWriter, ScheduleRows
 from cronroute.fleet.index import move_entry, next_look, noting_leap
-from cronroute.fleet.instants import Answer, Claiming, Room
+from cronroute.fleet.instants import Claiming, Room
 from cronroute.fleet.ledger import Ledger
-from cronroute.fleet.records import moment
+from cronroute.fleet.records import moment, with_followers
 from cronroute.fleet.recovery import LossWatch
 from cronroute.fleet.series import Family, Series, Stored, read_in_code, read_stored
 from cronroute.fleet.session import Session
-from cronroute.fleet.state import with_followers
 from cronroute.fleet.timing import shortest_ttl
 from cronroute.fleet.transactions import Steps
 from cronroute.runtime.clock import clock
@@ -49,18 +47,6 @@ class StoredTick(Tick):
         object.__setattr__(self, "cron", None)
         object.__setattr__(self, "schedule", None)
         object.__setattr__(self, "payload", payload)
-
-
-class Source(Protocol):
-    """What a page needs of its scheduler."""
-
-    agenda: Agenda
-    store: StoreSource
-    tick: Tick | None  # without one, it is serving
-    loss_watch: LossWatch | None
-    unreadable: set[str]
-
-    def now(self) -> int: ...
 
 
 class PlaceQueue:
@@ -103,61 +89,57 @@ class PlaceQueue:
             spare.release()
 
 
+@dataclass
 class Page:
-    def __init__(
-        self, source: Source, ledger: Ledger, places: PlaceQueue, trace_ids: dict[int, str]
-    ) -> None:
-        self.source, self.ledger, self.places = source, ledger, places
-        self.now = source.now()
-        self.tick = source.tick or Tick(at=moment(self.now))
-        self.stored_task: str | None = None
+    agenda: Agenda
+    ledger: Ledger
+    places: PlaceQueue
+    trace_ids: dict[int, str]
+    tick: Tick | None  # without one, it is serving
+    now: int
+    loss_watch: LossWatch | None
+
+    def __post_init__(self) -> None:
+        self.trigger = self.tick or Tick(at=moment(self.now))
         self.replica = this_replica()
-        self._trace_ids = trace_ids
         self._occurrences: dict[int, tuple[Occurrence, RecordWriter]] = {}
 
     def occurrence_at(self, instant: int) -> tuple[Occurrence, RecordWriter]:
         """The one that the tasks in code share."""
         if instant not in self._occurrences:
-            trace_id = self._trace_ids.setdefault(instant, new_id())
-            occurrence = Occurrence.of_instant(self.tick, instant, self.ledger.env, None, trace_id)
+            trace_id = self.trace_ids.setdefault(instant, new_id())
+            occurrence = Occurrence.of_instant(
+                self.trigger, instant, self.ledger.env, None, trace_id
+            )
             writer = RecordWriter(trace_id, clock().time(), self.replica)
             self._occurrences[instant] = occurrence, writer
         return self._occurrences[instant]
 
-    async def commit(self, turns: list[Turn]) -> StoreUnavailable | None:
-        """After a failure, whatever may have been claimed is handed over."""
+    async def commit(self, source: StoreSource, turns: list[Turn]) -> None:
+        """Raises StoreUnavailable. Whatever may then have been claimed is handed over."""
         ledger, is_committed = self.ledger, False
         try:
-            session = ledger.session(store := ledger.store(self.source.store))
-            batches = [session.batch()]
-            if self.source.loss_watch:
-                batches[0].steps.append(self.source.loss_watch.checking)
+            session = ledger.session(store := ledger.store(source))
+            batch = session.batch()
+            if self.loss_watch:
+                batch.steps.append(self.loss_watch.checking)
             for turn in turns:
-                turn.session, batch, nodes = session, batches[0], turn.due.nodes
+                turn.session, nodes = session, turn.due.nodes
                 if len(nodes) > 1 or nodes[0].stack.locks:
                     turn.session = ledger.session(store, shortest_ttl(nodes))
-                    batches.append(batch := turn.session.batch())
+                    turn.session.batch()  # it joins the same one
                 batch.steps.append(turn.step)
-            error = await ledger.committed(batches)
-            is_committed = error is None
-        except StoreUnavailable as failure:
-            return failure
-        except BaseException:
-            await ledger.close()
-            raise
+            await ledger.commit(batch)
+            is_committed = True
         finally:
             self.places.release_spare()
             for turn in turns:
                 turn.conclude(is_committed)
-        if error:
-            ledger.hand_over_all()
-        else:
-            self._tidy_up(turns, session)
-        return error
+        self._tidy_up(turns, session)
 
     def _tidy_up(self, turns: list[Turn], session: Session) -> None:
         """The writes that needn't be part of a claim."""
-        if (watch := self.source.loss_watch) and any(turn.has_written for turn in turns):
+        if (watch := self.loss_watch) and any(turn.has_written for turn in turns):
             session.batch().steps.append(partial(watch.counting, self.now))
         for task in {turn.due.nodes[0].name for turn in turns if turn.has_leapt}:
             session.record(partial(noting_leap, task, self.now))
@@ -166,61 +148,44 @@ class Page:
             self.ledger.spawn(clear_lock_stores(due.schedule, due.nodes, self.ledger))
 
 
-class Turn:
-    """One Due's step, which reads its rows, plans, claims, and moves its entry in the index.
-
-    It implements `instants.Setting`.
-    """
+class Turn(Claiming):
+    """One Due's step, which reads its rows, plans, claims, and moves its entry in the index."""
 
     is_main = is_first_attempt = True
-    session: Session
-    result: Claiming | None = None  # its latest attempt
     has_written = has_leapt = has_removed = False
-    _attempts: Sequence[Claiming] = ()
     _place: Place | None = None
     _stored: Stored | None = None
 
     def __init__(self, page: Page, due: Due) -> None:
         self.due, self._page, self.ledger = due, page, page.ledger
         self.asked, self.live_instant, self.has_waited = due.asked, due.at, due.has_waited
-        is_ticked = page.source.tick is not None
-        self.now = due.found_at if is_ticked and due.schedule is None else page.now
+        self.now = due.found_at if page.tick and due.schedule is None else page.now
         self.found_at = min(due.found_at, self.now)
-        self.slack = TICK_SLACK if is_ticked else ON_TIME
-
-    @property
-    def answers(self) -> Sequence[Answer]:
-        return self.result.answers if self.result else ()
-
-    @property
-    def lacks_room(self) -> bool:
-        return self.result is not None and self.result.lacks_room is not None
+        self.slack = TICK_SLACK if page.tick else ON_TIME
 
     @property
     def due_again(self) -> Due:
         """Its Due, less the groups that have had their outcome."""
-        asked = [group for group in self.asked if all(group is not a.group for a in self.answers)]
-        return self.due._replace(asked=asked)
+        answered = {id(answer.group) for answer in self.result.answers}
+        return self.due._replace(asked=[group for group in self.asked if id(group) not in answered])
 
     def step(self, change: Change) -> Steps[None]:
-        source, schedule = self._page.source, self.due.schedule
-        if self.ledger.is_closed or (self._attempts and (yield from self._confirm_attempt(change))):
+        watch, schedule = self._page.loss_watch, self.due.schedule
+        if self.ledger.is_closed or (self.attempts and (yield from self._confirm_attempt(change))):
             return
-        self.result, self.has_written = None, False
+        self.result, self.has_written = Claiming.result, False
         family = yield from (
             self._read_stored(schedule, change) if schedule else self._read_in_code()
         )
         if not family:
             return
-        if source.loss_watch and (lost := source.loss_watch.lost):
+        if watch and (lost := watch.lost):
             for series in family.values():
                 series.skip_what_was_lost(change, *lost)
-        self.result = attempt = Claiming(self, family, change)
-        self._attempts = (*self._attempts, attempt)
-        yield from attempt.run()
+        yield from self.plan_and_claim(family, change)
         self.is_first_attempt = False
-        if schedule and not attempt.lacks_room:
-            yield from self._move_entry(schedule, change, family, attempt)
+        if schedule and not self.result.lacks_room:
+            yield from self._move_entry(schedule, change, family)
         for series in () if self.has_removed else family.values():
             series.adopt_schedule(change)
             series.save(change)
@@ -229,29 +194,24 @@ class Turn:
         self.has_written = bool(change.put)
 
     def _read_in_code(self) -> Steps[Family]:
-        nodes, back_at = self.due.nodes, self._page.source.agenda.back_at
-        true_now = max(self.now, clock().time())
-        asked = self.now if self.asked else FOREVER
-        family = yield from read_in_code(
-            nodes, self.session.store.keep, true_now, self._served_since, asked
-        )
+        nodes, back_at = self.due.nodes, self._page.agenda.back_at
+        keep, asked = self.session.store.keep, self.now if self.asked else FOREVER
+        family = yield from read_in_code(nodes, keep, self.now, self._served_since, asked)
         for name in back_at.keys() & family.keys() if back_at else ():
             family[name].skip_to(min(back_at[name], self.now))
         # A task with no schedule matters only if it had one, whose retry must now end.
-        return (
-            family if nodes[0].schedules or any(s.state.retrying for s in family.values()) else {}
-        )
+        matters = nodes[0].schedules or any(s.state.retrying for s in family.values())
+        return family if matters else {}
 
     def _read_stored(self, schedule: ScheduleRows, change: Change) -> Steps[Family]:
         page, due, keep = self._page, self.due, self.session.store.keep
-        page.stored_task, true_now = schedule.task, max(self.now, clock().time())
         try:
             self._stored = stored = yield from read_stored(
-                change, due.nodes, schedule, keep, true_now
+                change, due.nodes, schedule, keep, self.now
             )
         except ValidationError as error:  # say, its zone is newer than this replica's rules
-            if schedule.task not in page.source.unreadable:
-                page.source.unreadable.add(schedule.task)
+            if schedule.task not in page.agenda.unreadable:
+                page.agenda.unreadable.add(schedule.task)
                 text = "can't read the schedule %r of %r, and leaves it to other replicas: %s"
                 log.error(text, schedule.id, schedule.task, error)
             return {}
@@ -263,10 +223,10 @@ class Turn:
         return stored.family if stored and not stored.is_task_paused else {}
 
     def _served_since(self, name: str) -> int:
-        source, latest = self._page.source, self.now if self.due.at is None else self.due.at - 1
+        page, latest = self._page, self.now if self.due.at is None else self.due.at - 1
         # If its rows have vanished since the first attempt, the store has been emptied.
-        is_new_here = self.is_first_attempt and not source.tick
-        return min(source.agenda.added_at.get(name, latest), latest) if is_new_here else latest
+        is_new_here = self.is_first_attempt and not page.tick
+        return min(page.agenda.added_at.get(name, latest), latest) if is_new_here else latest
 
     def schedule_version(self, series: Series) -> str:
         return str(self._stored.definition.since) if self._stored else series.timing.digest
@@ -276,7 +236,7 @@ class Turn:
         if stored is None or schedule is None:
             return page.occurrence_at(instant)
         payload = stored.definition.payload_json
-        tick = StoredTick(page.tick, None if payload == "null" else json.loads(payload))
+        tick = StoredTick(page.trigger, None if payload == "null" else json.loads(payload))
         occurrence = Occurrence.of_instant(tick, instant, page.ledger.env, schedule.id)
         occurrence.schedule_task = schedule.task
         occurrence.timezone = stored.family[schedule.task].timing.zone
@@ -292,12 +252,10 @@ class Turn:
         # On Cloudflare each further page would take queries, of which there are few.
         return found or ("full" if self.session.store.any_loop else "it may wait")
 
-    def _move_entry(
-        self, rows: ScheduleRows, change: Change, family: Family, result: Claiming
-    ) -> Steps[None]:
-        entry, first, now = self.due.entry, family[rows.task], self.now
+    def _move_entry(self, rows: ScheduleRows, change: Change, family: Family) -> Steps[None]:
+        entry, first, now, result = self.due.entry, family[rows.task], self.now, self.result
         self.has_leapt = any(series.has_leapt for series in family.values())
-        at = next_look(first, result, now, now if self._page.source.tick else now + 1)
+        at = next_look(first, result, now, now if self._page.tick else now + 1)
         is_in_use = result.written or result.is_busy_elsewhere
         is_main_entry = not result.written and entry == rows.due(first.state.due or 0)
         self.has_removed = self.due.is_removal and is_main_entry and at is None and not is_in_use
@@ -319,7 +277,7 @@ class Turn:
 
     def _confirm_attempt(self, change: Change) -> Steps[bool]:
         """After a lost reply, find whether an earlier attempt's change was made."""
-        made = [(each, *each.written) for each in self._attempts if each.written]
+        made = [(each, *each.written) for each in self.attempts if each.written]
         rows = yield [key for _, key, _ in made]
         ours = [
             (row == record, place)
@@ -336,14 +294,8 @@ class Turn:
         return True
 
     def conclude(self, is_committed: bool) -> None:
-        """Give its claim its place, and let go of what its other attempts held."""
-        if self._place and is_committed and self.result and self.result.claim:
+        super().conclude(is_committed)
+        if self._place and is_committed and self.result.claim:
             self.result.claim.place = self._place
         elif self._place:
             self._place.release()
-        for attempt in self._attempts:
-            if is_committed:
-                attempt.let_go()
-            if is_committed and attempt.claim and attempt is not self.result:
-                self.ledger.discard(attempt.claim.tickets.values())
-        self._attempts, self._stored = (), None

@@ -27,9 +27,8 @@ from cronroute.fleet.format import (
 )
 from cronroute.fleet.ledger import Ledger
 from cronroute.fleet.plan import INTERRUPTED
-from cronroute.fleet.records import without_owner
+from cronroute.fleet.records import ask_for_a_look, hand_over, note_problem, without_owner
 from cronroute.fleet.session import Session, still_recording
-from cronroute.fleet.state import ask_for_a_look, hand_over, note_problem
 from cronroute.fleet.transactions import Steps, Transactions
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import log
@@ -90,32 +89,25 @@ class LossWatch:
 class Findings(NamedTuple):
     notices: dict[str, str]
     """The tasks in code that need a look, each with a value that tells notices apart."""
-    has_runs_in_flight: bool
+    in_flight: list[str]
     indexes: dict[str, str]
     """The tasks that have stored schedules, each with its row in `scheduled-tasks/`."""
     has_pending: bool
 
 
-async def peek(view: Transactions, watch: LossWatch | None) -> Findings:
-    """Only what concerns stored schedules."""
-    return _findings(await _scan(view, watch, []))
-
-
 async def sweep(store: Store, ledger: Ledger, watch: LossWatch | None = None) -> Findings:
     """One call to the store, if nothing is in flight. The ledger announces what is found."""
-    view = Transactions(store)
-    found = await _scan(view, watch, [IN_FLIGHT, RECHECK])
-    if orphans := await _orphans(view, list(found[IN_FLIGHT])):
+    findings = await look_around(view := Transactions(store), watch, [IN_FLIGHT, RECHECK])
+    if orphans := await _orphans(view, findings.in_flight):
         session = ledger.session(store)
         await session.commit(*(partial(_adopting, session, key) for key in orphans))
         ledger.announce_news()
-        found |= await _scan(view, None, [RECHECK])
-    return _findings(found)
+        return findings._replace(notices=(await look_around(view, None, [RECHECK])).notices)
+    return findings
 
 
-async def _scan(
-    view: Transactions, watch: LossWatch | None, folders: list[str]
-) -> dict[str, dict[str, str]]:
+async def look_around(view: Transactions, watch: LossWatch | None, folders: list[str]) -> Findings:
+    """Read these folders, and what concerns stored schedules."""
     folders = folders + [TASKS_WITH_SCHEDULES] * getattr(view.store, "atomic", True)
     scans = {each: whole_folder(each, MOST_ROWS) for each in folders}
     if hasattr(view.store, "insert_in"):
@@ -126,15 +118,11 @@ async def _scan(
     found = dict(zip(scans, map(dict, await view.scan(list(scans.values()))), strict=True))
     if watch:
         watch.note(found[PROGRESS_KEY].get(PROGRESS_KEY), at_least)
-    return found
-
-
-def _findings(found: dict[str, dict[str, str]]) -> Findings:
     notices, indexes = (
         {unescape(name_in_folder(key)): row for key, row in found.get(folder, {}).items()}
         for folder in (RECHECK, TASKS_WITH_SCHEDULES)
     )
-    return Findings(notices, bool(found.get(IN_FLIGHT)), indexes, bool(found.get(PENDING)))
+    return Findings(notices, list(found.get(IN_FLIGHT, ())), indexes, bool(found.get(PENDING)))
 
 
 async def _orphans(view: Transactions, keys: list[str]) -> list[str]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from cronroute.core.execute import Execution
@@ -17,9 +17,8 @@ from cronroute.errors import StoreUnavailable
 from cronroute.fleet.due import Agenda
 from cronroute.fleet.ledger import Ledger
 from cronroute.fleet.recovery import Findings, LossWatch, sweep
-from cronroute.fleet.scheduler import Scheduler
 from cronroute.fleet.session import DEFAULT_TTL
-from cronroute.fleet.unscheduled import GroupClaim, claim_groups, new_claim
+from cronroute.fleet.unscheduled import claim_groups
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import log
 from cronroute.runtime.places import Places
@@ -36,35 +35,17 @@ class Replica:
         self.new_execution = new_execution
         self.servers: dict[Wake, Any] = {}
         """For each serve() in this process, the way to wake it, and its `env`."""
-        self._places = places
+        self.places = places
         self._swept_at = -math.inf
         self._is_store_down = False
 
     def ledger(self, env: Any, invocation: object = None) -> Ledger:
         return Ledger(self.router.graph.nodes, env, invocation)
 
-    def scheduler(
-        self,
-        agenda: Agenda,
-        store: StoreSource,
-        env: Any,
-        tick: Tick | None,
-        on_ledger: Callable[[Ledger], object] = lambda ledger: None,
-    ) -> Scheduler:
-        def new_ledger(env: Any) -> Ledger:
-            on_ledger(ledger := self.ledger(env, new_ledger))
-            return ledger
-
-        places = self._places.for_caller()
-        return Scheduler(agenda, store, env, new_ledger, self.new_execution, places, tick)
-
-    @contextmanager
-    def serving(self, env: Any, wake: Wake) -> Iterator[None]:
-        self.servers[wake] = env
-        try:
-            yield
-        finally:
-            del self.servers[wake]
+    @cached_property
+    def agenda_of_ticks(self) -> Agenda:
+        """What it remembers from one tick to the next."""
+        return Agenda(self.router)
 
     def env_or_served(self, env: Any) -> Any:
         """A call that is given no `env` has the one that this process serves with."""
@@ -81,9 +62,7 @@ class Replica:
         """Sweep the handler's store and its locks' stores. Returns what the first holds."""
         self._swept_at = clock().monotonic()
         findings = None if main is None else await sweep(ledger.store(main), ledger, watch)
-        locks = [
-            lock for node in list(self.router.graph.locked.values()) for lock in node.stack.locks
-        ]
+        locks = [lock for n in list(self.router.graph.locked.values()) for lock in n.stack.locks]
         swept = set() if main is None else {id(ledger.store(main))}
         for lock in locks:
             try:
@@ -122,7 +101,6 @@ class Replica:
         groups: Sequence[Group],
         execution: Execution,
         on_claimed: Callable[[], object] | None = None,
-        make_claim: Callable[..., GroupClaim] = new_claim,
     ) -> Report:
         """Run an event, a fire or a rerun. With no store, only the tasks' locks claim anything."""
         execution.ledger = ledger = self.ledger(occurrence.env)
@@ -133,7 +111,7 @@ class Replica:
                 # A handler that gets no ticks must still announce its lost runs.
                 self._swept_at = clock().monotonic()
                 ledger.spawn(self._sweep_aside(store, occurrence.env))
-            await claim_groups(ledger, store, occurrence, groups, execution, make_claim)
+            await claim_groups(ledger, store, occurrence, groups, execution)
         except BaseException:
             await ledger.close()
             raise

@@ -17,24 +17,20 @@ from cronroute.core.triggers import RERUN, Event, in_utc
 from cronroute.errors import LockHeld, StoreUnavailable, ValidationError
 from cronroute.fleet.format import FOREVER, Record, TaskRows, event_name
 from cronroute.fleet.lock import holding
-from cronroute.fleet.replica import Replica
 from cronroute.fleet.series import Series
 from cronroute.fleet.session import DEFAULT_TTL
 from cronroute.fleet.target import Target
-from cronroute.fleet.transactions import Steps, Transactions
-from cronroute.fleet.unscheduled import RerunClaim
+from cronroute.fleet.transactions import Steps
 from cronroute.runtime.clock import clock
-from cronroute.stores.protocol import Change, Scan, Store
+from cronroute.stores.protocol import Change, Scan
 
 BUSY_POLL = 0.25  # seconds between a backfill's tries while the task is running
 
 
 class Reruns:
-    def __init__(
-        self, replica: Replica, store: Store, target: Target, upstream: bool, env: Any
-    ) -> None:
-        self._replica, self._store, self._upstream, self._env = replica, store, upstream, env
-        self._target, self._node, self._rows = target, target.node, target.rows
+    def __init__(self, target: Target, upstream: bool) -> None:
+        self._target, self._upstream, self._view = target, upstream, target.view
+        self._node, self._rows, self._store = target.node, target.rows, target.view.store
         self._timing, self._zone = target.timing, target.zone
 
     async def rerun(self, at: datetime) -> Report:
@@ -52,7 +48,7 @@ class Reruns:
         node, instant = self._node, math.floor(at)
         key = self._rows.run(instant)
         # One that is on record counts even if the schedule has changed since.
-        if at == instant and (await Transactions(self._store).read([key]))[0]:
+        if at == instant and (await self._view.read([key]))[0]:
             return instant
         self._check_scheduled()
         if at > clock().time():
@@ -79,16 +75,13 @@ class Reruns:
 
     async def _run_again(self, instant: int, name: str) -> Report:
         """Raises LockHeld or StoreUnavailable if it couldn't be claimed."""
-        target, replica, view = self._target, self._replica, Transactions(self._store)
-        groups = target.groups(replica.router, self._upstream, instant)
-        event, id = Event(RERUN, name, target.payload), target.rows.schedule_id
-        occurrence = Occurrence.of_instant(event, instant, self._env, id)
-        await target.prepare(view, occurrence, groups)
-        occurrence.results = await view.result_of(partial(self._kept_results, groups, instant))
-        claim = partial(RerunClaim, unless_done=self._node.name if name == "backfill" else None)
-        report = await replica.run(
-            self._store, occurrence, groups, replica.new_execution(), None, claim
-        )
+        target, groups = self._target, self._target.groups(self._upstream, instant)
+        event = Event(RERUN, name, target.payload)
+        occurrence = Occurrence.of_instant(event, instant, target.env, target.rows.schedule_id)
+        occurrence.backfill_task = self._node.name if name == "backfill" else ""
+        kept = partial(self._kept_results, groups, instant)
+        occurrence.results = await self._view.result_of(kept)
+        report = await target.run(occurrence, groups)
         if refusal := occurrence.settled.get(self._node.name):
             if refusal.error:
                 raise refusal.error
@@ -133,7 +126,7 @@ class Reruns:
                 f"The range has over {keep:,} instants, which is all that the store keeps (keep=)."
                 f" End it at {self._shown(instants[-1])} at the latest."
             )
-        wanted = await Transactions(self._store).result_of(partial(self._unsuccessful, instants))
+        wanted = await self._view.result_of(partial(self._unsuccessful, instants))
         return [datetime.fromtimestamp(instant, UTC) for instant in wanted]
 
     def _unsuccessful(self, instants: list[int], _: Change) -> Steps[list[int]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import Literal, NamedTuple, Protocol
@@ -19,6 +19,7 @@ from cronroute.core.occurrence import Occurrence, Once, Outcome, Settled
 from cronroute.core.report import Run, Status
 from cronroute.core.task_run import TaskRun
 from cronroute.errors import CronrouteError, LockHeld, LockLost, StoreUnavailable
+from cronroute.fleet.cursor import Cursor
 from cronroute.fleet.format import (
     Blocked,
     Definition,
@@ -26,24 +27,22 @@ from cronroute.fleet.format import (
     RecordWriter,
     State,
     TaskRows,
-    read_head,
     read_lease,
-    read_state,
     result_members,
-    write_state,
 )
 from cronroute.fleet.leases import Holder, lease_lost
 from cronroute.fleet.plan import INTERRUPTED
-from cronroute.fleet.records import ON_REQUEST, moment
-from cronroute.fleet.session import Session
-from cronroute.fleet.state import (
+from cronroute.fleet.records import (
+    ON_REQUEST,
     ask_for_a_look,
     hand_over,
+    moment,
     note_problem,
     with_block,
     with_success,
     without_block,
 )
+from cronroute.fleet.session import Session
 from cronroute.fleet.timing import Timing, declared, stuck_limit
 from cronroute.fleet.transactions import Steps
 from cronroute.runtime.clock import clock
@@ -153,6 +152,20 @@ class Claim:
             self.started = []  # they point back here, and its occurrence may hold large results
         if self.on_end:
             self.on_end()
+
+    def discard(self, names: Iterable[str]) -> None:
+        """These tasks' tickets are known not to have been won."""
+        for name in list(names):
+            del self.ledger.open_tickets[self.tickets.pop(name)]
+
+    def abandon(self) -> None:
+        """It was cut short, and may or may not have been made. None of it will start here."""
+        if self.place:
+            self.place.release()
+        for name, ticket in list(self.tickets.items()):
+            outcome = ticket.outcome_if_cancelled() or Outcome(Status.CANCELLED, "it never began")
+            ticket.change = None
+            ticket.finish(self.occurrence.new_run(name, *outcome[:3]), None)
 
     def hand_over(self) -> None:
         if not self.is_handed_over:
@@ -296,7 +309,7 @@ class Ticket(Holder):
         is_alive, row, lease, *states = yield [
             *(self.session.key, self.key, rows.lease, rows.state, task_state)
         ]
-        is_paused = any(read_state(state).paused for state in states)
+        is_paused = any(State.read(state).paused for state in states)
         self.is_held = is_paused and self.retry is not None and self.claim.timing is not None
         if not is_alive:
             self.outcome = Outcome.failure(lease_lost(self.node.name))
@@ -322,7 +335,7 @@ class Ticket(Holder):
             (definition,) = yield [self.rows.schedule.definition]
             if not definition or str(Definition.read(definition).since) != self.schedule_version:
                 return retry.given_up
-        if self.replaces and read_head((yield [self.rows.head])[0]).claimed > claim.occurrence.at:
+        if self.replaces and Cursor.read((yield [self.rows.head])[0]).claimed > claim.occurrence.at:
             return OVERTAKEN
         return HANDED_OVER if is_paused and claim.can_hand_over else None
 
@@ -384,8 +397,8 @@ class Ticket(Holder):
         _, row = yield [self.key, self.rows.state]
         yield from self._write_records(change)
         if self.key in change.put and self.claim.is_waiting:
-            state = read_state(row)._replace(retrying=int(self.claim.occurrence.at))
-            change.put[self.rows.state] = write_state(state)
+            state = State.read(row)._replace(retrying=int(self.claim.occurrence.at))
+            change.put[self.rows.state] = str(state)
 
     # Its end.
 
@@ -413,13 +426,6 @@ class Ticket(Holder):
         if self.claim.can_hand_over:
             self.claim.hand_over()
         return self.outcome or (self.retry and self.retry.given_up)
-
-    def abandon(self) -> None:
-        """Its claim was cut short, and may or may not have been made."""
-        if not self.is_closed:
-            outcome = self.outcome_if_cancelled() or Outcome(Status.CANCELLED, "it never began")
-            self.change = None
-            self.finish(self.claim.occurrence.new_run(self.node.name, *outcome[:3]), None)
 
     def finish(self, run: Run, late_ending: Future[Run] | None) -> Awaitable[object] | None:
         if self.is_closed:
@@ -484,13 +490,13 @@ class Ticket(Holder):
         keys = [self.key, self.rows.state, *leases]
         row, state_row, *lease_rows = self._recall(change, keys) or (yield keys)
         if row is not None and self.session.owns(row.split(" ", 2)[1]):
-            state = stored = read_state(state_row)
+            state = stored = State.read(state_row)
             if self.phase == "handed over":
                 state = yield from self._write_hand_over(change, Record.read(row), state)
             else:
                 state = yield from self.write_ending(change, row, state)
             if state is not stored:
-                change.put[self.rows.state] = write_state(state)
+                change.put[self.rows.state] = str(state)
         # A stored schedule's lease is deleted with it, unless it has already gone.
         lasting = self.rows.lease if row or not self.rows.schedule else ""
         self.release(change, zip(leases, lease_rows, strict=True), lasting)

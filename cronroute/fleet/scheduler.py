@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
+from weakref import WeakSet
 
 from cronroute.core.execute import Execution
 from cronroute.core.occurrence import Occurrence, Outcome
@@ -16,13 +17,13 @@ from cronroute.core.plan import groups_of
 from cronroute.core.triggers import Tick
 from cronroute.errors import StoreUnavailable
 from cronroute.fleet.due import Agenda, Due, OneAtATime
-from cronroute.fleet.instants import Answer, Claiming
+from cronroute.fleet.instants import Answer, Attempt
 from cronroute.fleet.ledger import Ledger
 from cronroute.fleet.page import Page, PlaceQueue, Turn
 from cronroute.fleet.recovery import LossWatch
+from cronroute.fleet.replica import Replica
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import log
-from cronroute.runtime.places import Places
 from cronroute.runtime.tasks import cancel_and_wait
 from cronroute.stores.source import StoreSource
 
@@ -35,34 +36,25 @@ class Scheduler:
     """Runs passes for one tick, or for one serve(). `finish` or `cancel` it at the end."""
 
     def __init__(
-        self,
-        agenda: Agenda,
-        store: StoreSource,
-        env: Any,
-        new_ledger: Callable[[Any], Ledger],
-        new_execution: Callable[[], Execution],
-        places: Places | None,
-        tick: Tick | None = None,
+        self, replica: Replica, agenda: Agenda, store: StoreSource, env: Any, tick: Tick | None
     ) -> None:
         """Without a `tick`, it is serving."""
         self.agenda, self.store, self.env, self.tick = agenda, store, env, tick
-        self.places = places
+        self._replica, self._places = replica, replica.places.for_caller()
         self.until = math.inf  # only earlier instants are served
         self.loss_watch: LossWatch | None = None
-        self.unreadable: set[str] = set()  # the tasks with a schedule that this replica can't read
-        self.ledgers: dict[Ledger, str | None] = {}  # those with runs, by their stored task
         self.on_report: Callable[[Occurrence], object] = lambda occurrence: None
         self.on_outage: Callable[[], object] = lambda: None
         self.on_busy_elsewhere: Callable[[], object] = lambda: None
         self.on_index_change: Callable[[str], object] = lambda task: None
         self.on_more_stored: Callable[[], object] = lambda: None
         self.may_pass_again: Callable[[], bool] = lambda: True
-        self._new_ledger, self._new_execution = new_ledger, new_execution
         self._trace_ids: dict[int, str] = {}
         self._line = OneAtATime()
-        self._passes: set[asyncio.Task[None]] = set()
-        self._executions: set[asyncio.Task[None]] = set()
+        self._passes: dict[asyncio.Task[None], None] = {}
+        self._executions: dict[asyncio.Task[None], tuple[Ledger, str]] = {}
         self._stop_by: float | None = None
+        self.ledgers: WeakSet[Ledger] = WeakSet()  # a thread that outlives its run keeps one alive
 
     def now(self) -> int:
         if self.tick:
@@ -82,46 +74,54 @@ class Scheduler:
 
     async def run_pass(self, dues: Sequence[Due], trace_ids: dict[int, str]) -> None:
         """Claim and start what is due, a page at a time, as fast as there is room for it."""
-        queue, places, size = deque(dues), PlaceQueue(self.places), PAGE
+        queue, places, size = deque(dues), PlaceQueue(self._places), PAGE
         try:
             while queue:
-                page = Page(self, self._new_ledger(self.env), places, trace_ids)
+                ledger, now = self._replica.ledger(self.env, self), self.now()
+                page = Page(self.agenda, ledger, places, trace_ids, self.tick, now, self.loss_watch)
                 turns = [Turn(page, due) for due in islice(queue, size)]
-                # Each turn reads its rows, plans, and claims. They share one read and one write.
-                if error := await page.commit(turns):
-                    self._start_runs(page, self._failures(page, queue, error))
+                try:
+                    await page.commit(self.store, turns)  # they share one read and one write
+                except StoreUnavailable as error:
+                    self._start_runs(ledger, self._failures(page, queue, error))
                     return
-                self._start_runs(page, [answer for turn in turns for answer in turn.answers])
+                except BaseException:
+                    await ledger.close()
+                    raise
+                self._start_runs(ledger, [each for turn in turns for each in turn.result.answers])
                 # What has no place stays unclaimed, for this replica or another to take later.
                 for _ in turns:
                     queue.popleft()
-                queue.extendleft(turn.due_again for turn in reversed(turns) if turn.lacks_room)
-                done = [turn for turn in turns if not turn.lacks_room]
+                queue.extendleft(t.due_again for t in reversed(turns) if t.result.lacks_room)
+                done = [turn for turn in turns if not turn.result.lacks_room]
                 self.start(self._line.release(turn.due for turn in done))
                 self._follow_up(done, trace_ids)
                 if queue and places.is_short:
                     # As many as last time will need no place, since other replicas have them.
-                    unneeded = sum(not (turn.result and turn.result.claim) for turn in done)
+                    unneeded = sum(not turn.result.claim for turn in done)
                     size = min(await places.wait_for_room() + unneeded, PAGE)
         finally:
             self.start(self._line.release(queue))
 
-    def _start_runs(self, page: Page, answers: list[Answer]) -> None:
+    def _start_runs(self, ledger: Ledger, answers: list[Answer]) -> None:
         """One execution for the page."""
-        execution, ledger = self._new_execution(), page.ledger
+        execution = self._replica.new_execution()
+        self.ledgers.add(ledger)
         execution.ledger = ledger
         for occurrence, group, outcomes, claim in answers:
             occurrence.settled.update(outcomes)
-            if claim:
-                execution.add(occurrence, group, claim.tickets, claim.place)
-            else:
-                execution.add(occurrence, group)
+            tickets, place = (claim.tickets, claim.place) if claim else (None, None)
+            execution.add(occurrence, group, tickets, place)
         occurrences = list(dict.fromkeys(answer.occurrence for answer in answers))
-        self.ledgers[ledger] = page.stored_task
         if self._stop_by is not None:
             ledger.withdraw(self._stop_by)
-        self._executions.add(task := asyncio.create_task(self._execute(execution, occurrences)))
-        task.add_done_callback(partial(self._note_end, ledger))
+        stored_task = occurrences[-1].schedule_task if occurrences else ""
+        self.see_through(ledger, self._execute(execution, occurrences), stored_task)
+
+    def see_through(self, ledger: Ledger, work: Coroutine[Any, Any, None], task: str = "") -> None:
+        """Start work that ends by closing the ledger. It has this `task`'s stored schedules."""
+        self._executions[running := asyncio.create_task(work)] = ledger, task
+        running.add_done_callback(partial(self._forget, self._executions))
 
     async def _execute(self, execution: Execution, occurrences: list[Occurrence]) -> None:
         try:
@@ -137,18 +137,12 @@ class Scheduler:
             for occurrence in occurrences:
                 self.on_report(occurrence)
 
-    def _note_end(self, ledger: Ledger, task: asyncio.Task[None]) -> None:
-        del self.ledgers[ledger]
-        self._forget(self._executions, task)
-
     def _follow_up(self, turns: list[Turn], trace_ids: dict[int, str]) -> None:
         """Arrange the next pass for each family that is still due, or is blocked."""
         for task in {t.due.schedule.task for t in turns if t.has_written and t.due.schedule}:
             self.on_index_change(task)
         for turn in turns:
             due, result = turn.due, turn.result
-            if result is None:
-                continue
             if result.is_busy_elsewhere:
                 self.on_busy_elsewhere()
             has_more = result.has_more_now or result.has_more_afterwards
@@ -163,7 +157,7 @@ class Scheduler:
                 at = clock().time() + LOOK_AGAIN if has_more or result.block else math.inf
                 self.agenda.look_at(due.nodes[0].name, min(at, result.retry_at))
 
-    async def _pass_again(self, due: Due, result: Claiming, trace_ids: dict[int, str]) -> None:
+    async def _pass_again(self, due: Due, result: Attempt, trace_ids: dict[int, str]) -> None:
         if not result.has_more_now:
             await self._after(result, lambda: None)
             due = due._replace(has_waited=True)
@@ -173,7 +167,7 @@ class Scheduler:
             due = due._replace(found_at=self.now(), at=due.at if result.has_more_now else None)
         self.start([due], trace_ids)
 
-    async def _after(self, result: Claiming, callback: Callable[[], object]) -> None:
+    async def _after(self, result: Attempt, callback: Callable[[], object]) -> None:
         """Wait until the claimed runs have ended, and their keys are free."""
         if claim := result.claim:
             if claim.tickets:
@@ -194,7 +188,7 @@ class Scheduler:
             occurrence = page.occurrence_at(due.at)[0]
             if due.schedule:
                 stored_tasks.add(due.schedule.task)
-                occurrence = Occurrence.of_instant(page.tick, due.at, self.env, due.schedule.id)
+                occurrence = Occurrence.of_instant(page.trigger, due.at, self.env, due.schedule.id)
             nodes = {n.name: n for n in due.nodes if not due.schedule and n.is_due(due.at)}
             for group in due.asked or groups_of(nodes or {due.nodes[0].name: due.nodes[0]}):
                 outcomes = {job.node.name: failure for job in group}
@@ -204,25 +198,20 @@ class Scheduler:
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start work that claims, and so ends at once at a shutdown."""
-        self._passes.add(task := asyncio.create_task(work))
+        self._passes[task := asyncio.create_task(work)] = None
         task.add_done_callback(partial(self._forget, self._passes))
         if self._stop_by is not None:
             task.cancel()
         return task
 
-    def close_later(self, ledger: Ledger) -> None:
-        """Let a ledger that has no runs announce its news."""
-        if ledger.sessions:
-            self.ledgers[ledger] = None
-            self._executions.add(task := asyncio.create_task(ledger.close()))
-            task.add_done_callback(partial(self._note_end, ledger))
-
     def running(self, task: str) -> int:
         """How many runs this task's stored schedules have here."""
-        return sum(len(each.open_tickets) for each, name in self.ledgers.items() if name == task)
+        return sum(
+            len(each.open_tickets) for each, name in self._executions.values() if name == task
+        )
 
-    def _forget(self, tasks: set[asyncio.Task[None]], task: asyncio.Task[None]) -> None:
-        tasks.discard(task)
+    def _forget(self, tasks: dict[asyncio.Task[None], Any], task: asyncio.Task[None]) -> None:
+        del tasks[task]
         if not task.cancelled() and (error := task.exception()):
             log.error("a pass of the scheduler broke off", exc_info=error)
 
@@ -231,12 +220,12 @@ class Scheduler:
         self._stop_by = clock().time() + grace
         for task in self._passes:
             task.cancel()
-        for ledger in self.ledgers:
+        for ledger, _ in self._executions.values():
             ledger.withdraw(self._stop_by)
 
     async def finish(self) -> None:
         """Wait until no pass and no run is left."""
-        while work := self._passes | self._executions:
+        while work := [*self._passes, *self._executions]:
             await asyncio.wait(work)
 
     async def cancel(self) -> None:

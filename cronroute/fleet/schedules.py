@@ -19,8 +19,12 @@ from cronroute.core.node import Node
 from cronroute.core.task import DEFAULT_CATCH_UP, Dependency
 from cronroute.core.triggers import LONGEST_NAME
 from cronroute.errors import ValidationError
+from cronroute.fleet.cursor import Cursor
 from cronroute.fleet.definitions import (
+    Checked,
     apply_pending,
+    check_id,
+    check_schedule,
     clear_lock_stores,
     deleting,
     has_same_instants,
@@ -28,21 +32,15 @@ from cronroute.fleet.definitions import (
 )
 from cronroute.fleet.due import chain_of
 from cronroute.fleet.format import (
-    FOREVER,
-    NEVER,
-    PENDING,
     TASKS_WITH_SCHEDULES,
     Bounds,
     Definition,
     ScheduleRows,
+    State,
     TaskRows,
     escape,
     name_in_folder,
-    read_head,
-    read_state,
-    schedule_folder,
     unescape,
-    whole_folder,
     write_pending,
 )
 from cronroute.fleet.health import (
@@ -55,8 +53,7 @@ from cronroute.fleet.health import (
     problems_of_noted,
     running_records,
 )
-from cronroute.fleet.index import registering, registration
-from cronroute.fleet.put_checks import Checked, check_id, check_schedule
+from cronroute.fleet.index import registering
 from cronroute.fleet.replica import Replica
 from cronroute.fleet.timing import timing_of_text
 from cronroute.fleet.transactions import MOST_STEPS, Step, Steps, Transactions, call_store
@@ -153,7 +150,9 @@ class Schedules:
         """A task of this handler's, or one that has schedules in the store."""
         self._router.prepare()
         name = self._router.graph.name_for(task)
-        if name not in self._router.graph.nodes and await view.read([registration(name)]) == [None]:
+        if name not in self._router.graph.nodes and await view.read(
+            [TaskRows(name).registration]
+        ) == [None]:
             self._router.graph.named(name)
         return name
 
@@ -244,7 +243,7 @@ class Schedules:
     async def _write(
         self, view: Transactions, node: Node, items: Sequence[Checked], connection: object
     ) -> None:
-        ended = [each for each in items if each.has_ended]
+        ended = [each for each in items if each.first_instant is None]
         if ended and connection is not None and not asyncio._get_running_loop():
             # `handler.sync` keeps a call with a connection on its own thread, which has no loop.
             run_on_shared_loop(self._refuse_unless_stored(view, node, ended))
@@ -264,14 +263,14 @@ class Schedules:
         self, view: Transactions, node: Node, ended: Sequence[Checked]
     ) -> None:
         """A schedule that has no run left may only be put again."""
-        await apply_pending(view, self._router, _pending_of(node.name))
+        await apply_pending(view, self._router, TaskRows(node.name).pending)
         found = await view.read([each.rows.definition for each in ended])
         for each, row in zip(ended, found, strict=True):
             if row is None or not has_same_instants(Definition.read(row), each.definition):
                 raise _no_run_left(each, node)
 
     async def _write_now(self, view: Transactions, node: Node, items: Sequence[Checked]) -> None:
-        one = items[0].rows.pending if len(items) == 1 else _pending_of(node.name)
+        one = items[0].rows.pending if len(items) == 1 else TaskRows(node.name).pending
         await apply_pending(view, self._router, one)
         longest = max((len(each.definition.payload_json) for each in items), default=1)
         size, revision = max(1, min(MOST_STEPS, _MOST_CHARACTERS // longest)), new_id()[:8]
@@ -332,12 +331,12 @@ class Schedules:
         start = "" if prefix in ("", None) else escape(check_id(prefix))
         low = max(start, "" if after is None else escape(check_id(after)) + "!")
         high = start + "~" * (LONGEST_NAME + 1)  # after any id that has the prefix
-        await apply_pending(view, self._router, _pending_of(name))
+        await apply_pending(view, self._router, TaskRows(name).pending)
         if failing:
             await running_records(view)  # it notes those whose process has died
             found = await failing_schedules(view, self._router, name, low, limit, end=high)
             return await self._read(view, name, [*found], found)
-        folder = schedule_folder("schedules", name)
+        folder = TaskRows(name).schedules
         (page,) = await view.scan([Scan(folder + low, folder + high, limit, False)])
         return await self._read(view, name, [unescape(name_in_folder(key)) for key, _ in page])
 
@@ -366,8 +365,7 @@ class Schedules:
         """The names of the tasks for which a schedule has ever been put, this handler's or not."""
         view = self._open_store("handler.schedules", env)
         await apply_pending(view, self._router)
-        (page,) = await view.scan([whole_folder(TASKS_WITH_SCHEDULES)])
-        return [unescape(name_in_folder(key)) for key, _ in page]
+        return await view.names_in(TASKS_WITH_SCHEDULES)
 
     async def delete(
         self, task: Dependency, id: Id, *, connection: object = None, env: Any = None
@@ -401,10 +399,6 @@ class Schedules:
         await view.run([step])
         await clear_lock_stores(rows, chain, self._replica.ledger(self._replica.env_or_served(env)))
         return existed
-
-
-def _pending_of(task: str) -> str:
-    return f"{PENDING}{escape(task)}!"
 
 
 def _pending_row(checked: Checked) -> tuple[str, str]:
@@ -441,9 +435,9 @@ def _stored(
     schedule: ScheduleRows, row: str, found: Mapping[str, str | None], problems: Sequence[Problem]
 ) -> StoredSchedule:
     rows, definition, now = TaskRows(schedule.task, schedule), Definition.read(row), clock().time()
-    starts, ends = bounds = Bounds.read(found[schedule.bounds], definition)
-    state, head = read_state(found[rows.state]), read_head(found[rows.head])
-    task_state = read_state(found[TaskRows(schedule.task).state])
+    bounds = Bounds.read(found[schedule.bounds], definition)
+    state, head = State.read(found[rows.state]), Cursor.read(found[rows.head])
+    task_state = State.read(found[TaskRows(schedule.task).state])
     pause = state.paused or task_state.paused
     waiting = instant = None
     try:
@@ -456,29 +450,21 @@ def _stored(
             *problems,
         ]
     else:
-        first = max(definition.since + 1, NEVER if starts is None else starts)
-        last = FOREVER if ends is None else ends - 1
+        first, last = bounds.span(definition.since)
         instant = timing.first(max(first, math.floor(now) + 1), last)
         # A one-off that is due, and hasn't been taken yet, is still next.
         due = timing.first(first, min(last, math.floor(now))) if timing.is_one_off else None
         if due and (head.seen < due or state.blocked or state.due == due):
-            instant, waiting = (
-                due,
-                state.blocked.reason if state.blocked else "no replica has taken it yet",
-            )
-            waiting = "it is paused" if pause else waiting
+            waiting = state.blocked.reason if state.blocked else "no replica has taken it yet"
+            instant, waiting = due, "it is paused" if pause else waiting
         if instant or timing.first(max(first, head.seen + 1), last):
             problems = [*problem_if_overdue(rows, state, task_state), *problems]
     zone = timing.zone or timing.schedules[0].timezone
-    next_run, *shown = (
+    next_run, starts, ends = (
         None if t is None else datetime.fromtimestamp(t, zone) for t in (instant, *bounds)
     )
+    as_put = schedule.id, timing.schedules[0], json.loads(definition.payload_json)
+    own_pause = state.paused and as_paused(state.paused)
     return StoredSchedule(
-        *(schedule.id, timing.schedules[0], json.loads(definition.payload_json), bool(pause)),
-        next_run=next_run,
-        starts=shown[0],
-        ends=shown[1],
-        pause=state.paused and as_paused(state.paused),
-        waiting=waiting,
-        problems=tuple(problems),
+        *as_put, bool(pause), next_run, starts, ends, own_pause, waiting, tuple(problems)
     )

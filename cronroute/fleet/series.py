@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from cronroute.core.node import Node
@@ -30,11 +29,7 @@ from cronroute.fleet.format import (
     State,
     TaskRows,
     name_in_folder,
-    read_head,
-    read_state,
     whole_folder,
-    write_head,
-    write_state,
 )
 from cronroute.fleet.plan import (
     Interval,
@@ -46,16 +41,15 @@ from cronroute.fleet.plan import (
     outside,
     pauses_of,
 )
-from cronroute.fleet.records import MISSED
+from cronroute.fleet.records import MISSED, note_problem, skipped, why_paused, with_listing
 from cronroute.fleet.session import Session
-from cronroute.fleet.state import note_problem, with_listing
 from cronroute.fleet.timing import Timing, declared, timing_of_text
 from cronroute.fleet.transactions import Steps
+from cronroute.runtime.clock import clock
 from cronroute.runtime.text import to_json
 from cronroute.stores.protocol import Change, Scan
 
 MISSED_RECORDS = 5  # how many of an outage's instants get a record
-_SKIPPED = Record(Status.SKIPPED, NOBODY)
 
 
 class Edit(NamedTuple):
@@ -69,8 +63,7 @@ class Series:
     """Get one from `read_in_code` or `read_stored`, and `save` it at the end of the step."""
 
     edit: Edit | None = None
-    start = NEVER  # only later instants count
-    end = FOREVER  # only earlier ones do
+    first, last = NEVER + 1, FOREVER  # only the instants from the one to the other count
     pause: Pause | None = None  # its own, if that goes on
     pauses: Sequence[Interval] = ()
     is_paused = False  # by its own pause, or by that of a task that it follows
@@ -87,8 +80,8 @@ class Series:
         state: str | None,
     ) -> None:
         self.node, self.rows, self.timing, self.keep = node, rows, timing, keep
-        self.cursor = self._stored_cursor = _read_cursor(head, state)
-        self.state = self._stored_state = read_state(state)
+        self.cursor = self._stored_cursor = Cursor.read(head, state)
+        self.state = self._stored_state = State.read(state)
 
     # Reading.
 
@@ -107,20 +100,16 @@ class Series:
             shared = self._shared_with(NEVER, served_since, *texts) if is_known else []
             self.edit = Edit(served_since, shared)
 
-    def as_stored(self, definition: Definition, bounds: Bounds, first: Series | None) -> None:
-        """`first` is the series of the task that has the schedule, if this one follows it."""
-        state = (first or self).state
-        self.start = definition.since
+    def as_stored(self, definition: Definition, bounds: Bounds, leader: Series | None) -> None:
+        """`leader` is the series of the task that has the schedule, if this one follows it."""
+        state = (leader or self).state
+        self.first, self.last = bounds.span(definition.since)
         if state.previous:
-            self.start = state.previous[0][0] - 1
+            self.first = bounds.span(state.previous[0][0] - 1)[0]
             shared = [span for each in state.previous for span in self._shared_with(*each)]
             self.edit = Edit(definition.since, shared)
-        if bounds.starts is not None:
-            self.start = max(self.start, bounds.starts - 1)
-        if bounds.ends is not None:
-            self.end = bounds.ends
-        if first and (self.cursor.seen == NEVER or self.timing.is_one_off):
-            self.cursor = self.cursor._replace(seen=first.cursor.seen)
+        if leader and (self.cursor.seen == NEVER or self.timing.is_one_off):
+            self.cursor = self.cursor._replace(seen=leader.cursor.seen)
 
     def _shared_with(self, first: int, last: int, *texts: str) -> list[Span]:
         try:
@@ -147,17 +136,18 @@ class Series:
             self.pauses, self.is_paused = pauses, any(last == FOREVER for _, last in pauses)
 
     def needs_repair(self, now: float) -> bool:
-        """Whether its rows must be put right before they say how far it has got at `now`."""
+        """Whether its rows must be put right before they say how far it has got."""
         cursor, state = self.cursor, self.state
         return bool(
             state.missed
-            or (cursor.seen > now and cursor.is_ahead_of(now, self.timing))
+            or (cursor.seen > now and cursor.is_ahead_of(max(now, clock().time()), self.timing))
             or (state.born is None and cursor.schedule != NOBODY)
-            or (self.timing.is_one_off and self.rows.schedule and cursor.seen > self.start)
+            or (self.timing.is_one_off and self.rows.schedule and cursor.seen >= self.first)
         )
 
     def repair(self, now: float, fresh_start: int) -> Steps[None]:
         """`fresh_start` is where it goes on from if a wrong clock has left no earlier record."""
+        now = max(now, clock().time())  # a tick may be for a past time
         is_ahead = self.cursor.is_ahead_of(now, self.timing)
         if is_ahead or (self.state.born is None and self.cursor.schedule != NOBODY):
             records = yield from self._records_back_to_a_success(now if is_ahead else FOREVER)
@@ -174,7 +164,7 @@ class Series:
             self.state, self._has_unannounced_records = self.state._replace(missed=()), True
         if self.timing.is_one_off and self.rows.schedule and not self.node.follows:
             # It may have been put for a time that an earlier schedule with its id had passed.
-            instant = self.timing.first(self.start + 1, self.cursor.seen)
+            instant = self.timing.first(self.first, self.cursor.seen)
             if instant and (yield [self.rows.run(instant)]) == [None]:
                 seen = self.cursor.seen if self.may_have_run(instant) else instant - 1
                 self.cursor = self.cursor._replace(seen=seen)
@@ -196,7 +186,7 @@ class Series:
 
     def spans(self, until: int) -> list[Span]:
         """Its instants after the cursor, up to `until`, in a pause or not."""
-        first, last = max(self.cursor.seen, self.start) + 1, min(until, self.end - 1)
+        first, last = max(self.cursor.seen + 1, self.first), min(until, self.last)
         if self.edit is None:
             return [Span(first, last, self.timing)] if first <= last else []
         whole = [*self.edit.shared, Span(self.edit.at + 1, last, self.timing)]
@@ -213,9 +203,9 @@ class Series:
         cursor, state, timing = self.cursor, self.state, self.timing
         return (
             not (self.pauses or self.edit or state.retrying or state.ran)
-            and cursor.floor < instant < self.end
+            and cursor.floor < instant <= self.last
             and cursor.claimed <= (state.succeeded or NEVER)
-            and timing.first(max(cursor.seen, self.start) + 1) == instant <= now
+            and timing.first(max(cursor.seen + 1, self.first)) == instant <= now
             and (instant == now or timing.first(instant + 1, now) is None)
         )
 
@@ -241,15 +231,11 @@ class Series:
     def why_paused(self) -> str:
         if self.pause is None and self.is_paused:
             return "a task that it follows is paused"
-        return (
-            f"it is paused: {self.pause.reason}"
-            if self.pause and self.pause.reason
-            else "it is paused"
-        )
+        return why_paused(self.pause)
 
     @property
     def paused_record(self) -> str:
-        return str(_SKIPPED.amended(reason=self.why_paused))
+        return str(skipped(self.why_paused))
 
     # Writing.
 
@@ -264,7 +250,7 @@ class Series:
             self.skip_to(last)
             if self.timing.is_one_off:
                 reason = "the store lost data, and it may have run"
-                self.add_record(change, instant, str(_SKIPPED.amended(reason=reason)))
+                self.add_record(change, instant, str(skipped(reason)))
 
     def add_record(self, change: Change, instant: int, record: str, is_new: bool = True) -> None:
         change.put[self.rows.run(instant)] = record
@@ -275,7 +261,7 @@ class Series:
         self, change: Change, session: Session, until: int, handed_back: int | None = None
     ) -> Steps[None]:
         """Move the cursor to `until`. What nobody took is missed, and so is `handed_back`."""
-        news = yield from self.record_start_of_pauses(change, until)
+        yield from self.record_start_of_pauses(change, session, until)
         unseen = self.unseen(until)
         most = max(1, min(MISSED_RECORDS, self.keep // 2))
         latest = latest_of(unseen, most)
@@ -304,14 +290,13 @@ class Series:
             missed.append(handed_back)
         if missed:
             note_problem(change, self.rows)
-            news += [News(self.rows.run(instant), str(MISSED), 0) for instant in missed[1:]]
+            news = [News(self.rows.run(instant), str(MISSED), 0) for instant in missed[1:]]
             news.append(News(self.rows.run(missed[0]), str(MISSED), len(missed) + unwritten))
-        self.leave_news(change, session, news)
+            self.leave_news(change, session, news)
         self.skip_to(next(iter(latest_of(self.spans(until), 1)), NEVER))
 
-    def record_start_of_pauses(self, change: Change, until: int) -> Steps[list[News]]:
+    def record_start_of_pauses(self, change: Change, session: Session, until: int) -> Steps[None]:
         """Only a pause's first instant gets a record, so that it pushes no real run out."""
-        news = []
         for begins, ends in () if self.timing.is_one_off else self.pauses:
             instant = first_of(self.spans(min(ends, until)), begins)
             if not instant or self._first_unclaimed(begins) != instant:
@@ -322,12 +307,11 @@ class Series:
             low = self.rows.run(max(begins, self.cursor.claimed + 1, 0))
             if not (yield Scan(low, self.rows.run(instant + 1), 1, False)):
                 self.add_record(change, instant, self.paused_record)
-                news.append(News(key, self.paused_record, 0))
-        return news
+                self.leave_news(change, session, [News(key, self.paused_record, 0)])
 
     def _first_unclaimed(self, earliest: int) -> int | None:
-        counts_after = max(self.start, self.state.since or self.state.born or NEVER)
-        return self.timing.first(max(earliest, counts_after + 1, self.cursor.claimed + 1))
+        counts_after = max(self.state.since or self.state.born or NEVER, self.cursor.claimed)
+        return self.timing.first(max(earliest, self.first, counts_after + 1))
 
     def leave_news(self, change: Change, session: Session, news: list[News]) -> None:
         if news := [each for each in news if each.total or self.node.stack.end_hooks]:
@@ -373,13 +357,13 @@ class Series:
     def save(self, change: Change) -> None:
         cursor, state = self.cursor, self.state
         if cursor is not self._stored_cursor and cursor != self._stored_cursor:
-            change.put[self.rows.head] = write_head(*cursor[:5])
+            change.put[self.rows.head] = cursor.head
             if cursor.kept and state.listing != LISTED:
                 state = with_listing(change, self.rows, state)
             if cursor.gaps != self._stored_cursor.gaps:
                 state = state._replace(bookmarks=tuple((a, a, b) for a, b in cursor.gaps))
         if state is not self._stored_state and state != self._stored_state:
-            change.put[self.rows.state] = write_state(state)
+            change.put[self.rows.state] = str(state)
 
 
 Family = dict[str, Series]
@@ -440,12 +424,6 @@ def read_stored(
         series.as_stored(definition, bounds, family.get(schedule.task))
         if series.needs_repair(now):
             yield from series.repair(now, NEVER)
-        series.with_pauses([series.state, read_state(task_state)], family)
+        series.with_pauses([series.state, State.read(task_state)], family)
         family[node.name] = series
-    return Stored(definition, bounds, family, read_state(found[3]).paused is not None)
-
-
-@lru_cache(256)
-def _read_cursor(head: str | None, state: str | None) -> Cursor:
-    gaps = tuple((each[0], each[2]) for each in read_state(state).bookmarks)
-    return Cursor(*read_head(head), gaps)
+    return Stored(definition, bounds, family, State.read(found[3]).paused is not None)

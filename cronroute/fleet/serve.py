@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 from cronroute.core.node import Node
 from cronroute.core.report import Report
@@ -19,11 +18,10 @@ from cronroute.fleet.due import Agenda, Due, Front, chain_of, read_fronts, witho
 from cronroute.fleet.format import FORMAT, FORMAT_KEY
 from cronroute.fleet.health import DEFAULT_GRACE, overdue_schedules
 from cronroute.fleet.index import check_some, check_to_make
-from cronroute.fleet.ledger import Ledger
-from cronroute.fleet.recovery import Findings, LossWatch, peek
-from cronroute.fleet.replica import Replica
+from cronroute.fleet.recovery import Findings, LossWatch, look_around
+from cronroute.fleet.replica import Replica, Wake
 from cronroute.fleet.scheduler import Scheduler
-from cronroute.fleet.session import DEFAULT_TTL
+from cronroute.fleet.session import DEFAULT_TTL, shorten
 from cronroute.fleet.timing import shortest_ttl
 from cronroute.fleet.transactions import Transactions, putting
 from cronroute.runtime.clock import clock
@@ -54,8 +52,6 @@ class Server:
         self._store, self._env, self._on_report = store, env, on_report
         self._alarm = asyncio.Event()  # for the agenda
         self._store_alarm = asyncio.Event()
-        self._ledgers: WeakSet[Ledger] = WeakSet()
-        self._notices: dict[str, str] = {}
         self._indexes: dict[str, str] = {}
         self._lanes: dict[str, asyncio.Task[None]] = {}  # by task, the passes through its index
         self._lane_began: dict[str, int] = {}
@@ -73,21 +69,19 @@ class Server:
         agenda.on_change = partial(call_on, loop, self._alarm.set)
         self._scheduler = scheduler = self._new_scheduler(until)
         wake = partial(call_on, loop, self._note_local_change)
-        with self._replica.serving(self._env, wake):
-            watching = loop.create_task(self._watch_store())
-            try:
-                await self._keep_time(until)
-            except BaseException:
-                scheduler.withdraw(grace)
-                raise
-            finally:
-                agenda.close()
-                await self._drain(watching, grace)
+        self._replica.servers[wake] = self._env
+        watching = loop.create_task(self._watch_store())
+        try:
+            await self._keep_time(until)
+        except BaseException:
+            scheduler.withdraw(grace)
+            raise
+        finally:
+            agenda.close()
+            await self._drain(watching, grace, wake)
 
     def _new_scheduler(self, until: float) -> Scheduler:
-        scheduler = self._replica.scheduler(
-            self._agenda, self._store, self._env, None, self._ledgers.add
-        )
+        scheduler = Scheduler(self._replica, self._agenda, self._store, self._env, None)
         scheduler.until = until
         scheduler.loss_watch = LossWatch(self._agenda.look_at_all)
         scheduler.on_outage = partial(self._note_outage, None)
@@ -127,9 +121,7 @@ class Server:
             if not is_alone:
                 until_sweep = self._swept_at + self._sweep_interval() - clock().monotonic()
                 pause = min(pause, POLL_INTERVAL if self._expects_stored() else until_sweep)
-            await wait_for_event(
-                self._store_alarm, None if pause == math.inf else max(pause, 0.001)
-            )
+            await wait_for_event(self._store_alarm, max(pause, 0.001))
 
     async def _look_at_store(self) -> float:
         """Returns when the next stored schedule is due."""
@@ -142,7 +134,7 @@ class Server:
         if clock().monotonic() >= self._swept_at + self._sweep_interval() - 0.001:
             findings = await self._sweep()
         elif self._expects_stored():
-            findings = await peek(view, self._scheduler.loss_watch)
+            findings = await look_around(view, self._scheduler.loss_watch, [])
         else:
             return math.inf
         self._indexes = findings.indexes
@@ -157,13 +149,10 @@ class Server:
             watch = self._scheduler.loss_watch
             findings = await self._replica.sweep(self._store, ledger, watch)
         finally:
-            self._scheduler.close_later(ledger)
+            self._scheduler.see_through(ledger, ledger.close())  # it announces what was found
         assert findings
-        self._expects_runs_in_flight = findings.has_runs_in_flight
-        for name, notice in findings.notices.items():
-            if self._notices.get(name) != notice:
-                self._agenda.look_at(name)
-        self._notices = findings.notices
+        self._expects_runs_in_flight = bool(findings.in_flight)
+        self._agenda.heed(findings.notices)
         return findings
 
     def _sweep_interval(self) -> float:
@@ -191,10 +180,8 @@ class Server:
             if chain and (check := check_to_make(self._indexes[task], now)):
                 await check_some(view, chain, self._indexes[task], check, now, CHECKED_AT_ONCE)
                 return clock().time() + 0.1
-        return min(
-            (front.next_at for front in fronts if front.next_at < self._scheduler.until),
-            default=math.inf,
-        )
+        next_at = min((front.next_at for front in fronts), default=math.inf)
+        return next_at if next_at < self._scheduler.until else math.inf
 
     async def _work_through(
         self, view: Transactions, chain: Sequence[Node], front: Front, found_at: int, now: int
@@ -268,20 +255,18 @@ class Server:
         self._is_store_down, self._swept_at = True, -math.inf
         self._store_alarm.set()
 
-    async def _drain(self, watching: asyncio.Task[None], grace: float) -> None:
+    async def _drain(self, watching: asyncio.Task[None], grace: float, wake: Wake) -> None:
         try:
             await cancel_and_wait([watching])
             with suppress(TimeoutError):
                 async with asyncio.timeout(grace):
                     await self._scheduler.finish()
         finally:
+            del self._replica.servers[wake]
             await self._scheduler.cancel()
-            sessions = [each for ledger in self._ledgers for each in ledger.sessions.values()]
-            for session in sessions:
-                session.shorten(TTL_AFTER_STOP)
-            give_up = clock().monotonic() + TTL_AFTER_STOP
-            while any(each.is_shortening for each in sessions) and clock().monotonic() < give_up:
-                await asyncio.sleep(0.005)
+            sessions = (s for ledger in self._scheduler.ledgers for s in ledger.sessions.values())
+            if writes := shorten(sessions, TTL_AFTER_STOP):
+                await asyncio.wait(map(asyncio.wrap_future, writes), timeout=TTL_AFTER_STOP)
 
 
 def _pages(dues: list[Due], is_shuffled: bool) -> list[list[Due]]:

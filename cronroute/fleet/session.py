@@ -10,9 +10,8 @@ import asyncio
 import math
 import os
 import threading
-import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from contextvars import copy_context
 from itertools import count
@@ -60,7 +59,6 @@ class Session:
         self.on_lost: Callable[[Session], object] | None = None  # called from any thread
         self.on_beat: Callable[[Session], object] | None = None  # the same, at each renewal
         self.unannounced: set[str] = set()  # the keys of its rows of news
-        self.is_shortening = False
         self.ttl = ttl
         self._pid = os.getpid()
         self._clock = clock()
@@ -264,13 +262,7 @@ class Session:
         if self.is_open and (on_lost := self.on_lost):
             on_lost(self)
 
-    def shorten(self, ttl: float) -> None:
-        """Renew it with this ttl from now on, as the process is about to end."""
-        if self.is_alive and self._heartbeat and ttl < self._heartbeat.ttl:
-            self.is_shortening = True
-            self.spawn(self._shorten(ttl))
-
-    async def _shorten(self, ttl: float) -> None:
+    async def shorten(self, ttl: float) -> None:
         now = self._clock.monotonic()
         with suppress(Exception):
             change = Change({self.key: "1"}, {self.key: "1"}, {self.key: ttl})
@@ -280,7 +272,6 @@ class Session:
             self.renewed_at, self.alive_until = now, now + ttl * GIVE_UP_AFTER
             self._heartbeat = Heartbeat.of(self.store, ttl, self._lease_loop)
             self._heartbeat.add(self)
-        self.is_shortening = False
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Future[None] | None:
         """Run `work` on the heartbeat's loop, which no task can block."""
@@ -373,13 +364,15 @@ class Heartbeat:
 _shared: WeakValueDictionary[object, Heartbeat] = WeakValueDictionary()
 
 
+def shorten(sessions: Iterable[Session], ttl: float) -> list[Future[None]]:
+    """Renew them with this ttl from now on, as the process is about to end. Returns the writes."""
+    longer = (s for s in sessions if s.is_alive and s._heartbeat and ttl < s._heartbeat.ttl)
+    return [write for session in longer if (write := session.spawn(session.shorten(ttl)))]
+
+
 @at_exit
 def _shorten_at_exit() -> None:
     """A task's thread dies with the process, so its lease should too, and not 30 s later."""
     real = [each for each in _shared.values() if type(each._clock) is Clock]
     sessions = [session for each in real for session in list(each.sessions) if session.is_ours]
-    for session in sessions:
-        session.shorten(TTL_AT_EXIT)
-    give_up = time.monotonic() + TTL_AT_EXIT
-    while any(session.is_shortening for session in sessions) and time.monotonic() < give_up:
-        time.sleep(0.005)
+    wait(shorten(sessions, TTL_AT_EXIT), TTL_AT_EXIT)

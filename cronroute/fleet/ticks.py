@@ -16,7 +16,6 @@ from cronroute.errors import StoreUnavailable
 from cronroute.fleet.definitions import apply_pending
 from cronroute.fleet.due import Agenda, Due, chain_of, read_fronts, without_repeats
 from cronroute.fleet.index import check_some, check_to_make
-from cronroute.fleet.ledger import Ledger
 from cronroute.fleet.records import moment
 from cronroute.fleet.recovery import Findings
 from cronroute.fleet.replica import Replica
@@ -24,6 +23,7 @@ from cronroute.fleet.scheduler import Scheduler
 from cronroute.fleet.transactions import Transactions
 from cronroute.runtime.failures import explain
 from cronroute.stores.d1 import D1Store
+from cronroute.stores.protocol import Store
 from cronroute.stores.source import StoreSource
 
 MOST_IN_A_TICK = 1000  # stored schedules
@@ -39,96 +39,83 @@ QUERIES_FOR_A_LATE_START = 3
 QUERIES_FOR_A_LOCK = 6
 
 
-class Ticker:
-    """What a handler remembers from one tick to the next."""
-
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
-        self._agenda = Agenda(replica.router)
-        self._notices: dict[str, str] = {}
-        self._unreadable: set[str] = set()
-
-    async def tick(self, store: StoreSource, tick: Tick, route: Route, env: Any) -> Report:
-        """Run its own groups, what it catches up on, and the stored schedules that are due."""
-        ledger, ended = self._replica.ledger(env), list[Occurrence]()
-        scheduler = self._replica.scheduler(self._agenda, store, env, tick)
-        scheduler.on_report, scheduler.unreadable = ended.append, self._unreadable
-        failures: list[Report] = []
-        try:
-            findings = await self._replica.try_to_sweep(store, ledger)
-            for name, notice in findings.notices.items() if findings else ():
-                if self._notices.get(name) != notice:
-                    self._agenda.look_at(name)
-            self._notices = findings.notices if findings else self._notices
-            in_code = self._due_in_code(route, scheduler.now())
-            is_d1 = findings is not None and isinstance(ledger.store(store), D1Store)
-            allowance = Allowance(is_d1, self._replica.router.graph.is_limited)
-            scheduler.may_pass_again = allowance.spend_on_a_pass
-            if findings and (findings.indexes or findings.has_pending):
-                failures = await self._with_stored(scheduler, in_code, ledger, findings, allowance)
-            else:
-                scheduler.start(in_code)
-            await scheduler.finish()
-        except BaseException:
-            await scheduler.cancel()
-            raise
-        finally:
-            await ledger.close()
-        return _report_of(route, ended, failures)
-
-    def _due_in_code(self, route: Route, now: int) -> list[Due]:
-        router, instant = self._replica.router, route.instant
-        asked: dict[str, Due] = {}
-        for group in route.groups:
-            # A tick for one schedule runs no other's instants, so it looks only at its groups.
-            nodes = router.family(group[0].node) if route.is_for_all else [j.node for j in group]
-            earlier = asked.get(nodes[0].name)
-            groups = [*earlier.asked, group] if earlier else [group]
-            asked[nodes[0].name] = Due(nodes, instant, instant, groups)
-        others = self._agenda.take_due(instant) if route.is_for_all else []
-        others += self._agenda.take_looks(instant if route.is_for_all else now)
-        return without_repeats([*asked.values(), *(due._replace(at=None) for due in others)])
-
-    async def _with_stored(
-        self,
-        scheduler: Scheduler,
-        in_code: list[Due],
-        ledger: Ledger,
-        findings: Findings,
-        allowance: Allowance,
-    ) -> list[Report]:
-        """Take the oldest stored schedules that are due, up to a limit. The rest stay due."""
-        router, now = self._replica.router, scheduler.now()
-        view, tasks = Transactions(ledger.store(scheduler.store)), list(findings.indexes)
-        has_more = [True]
-        scheduler.on_more_stored = lambda: has_more.append(True)
-        try:
-            if findings.has_pending:
-                tasks = list({*tasks, *await apply_pending(view, router)})
-            chains = [chain for task in tasks if (chain := chain_of(router, task))]
-            for chain in chains:
-                row = findings.indexes.get(chain[0].name)
-                if row and (check := check_to_make(row, now)) and allowance.spend_on_check():
-                    await check_some(view, chain, row, check, now, CHECKED_IN_A_TICK)
-            while has_more and allowance.is_left:
-                has_more.clear()
-                fronts = await read_fronts(view, chains, now, allowance.entries, set())
-                dues = sorted((d for front in fronts for d in front.dues), key=lambda d: d.at or 0)
-                minute = now - now % 60
-                stored = [due._replace(found_at=minute) for due in without_repeats(dues)]
-                scheduler.start([*in_code, *allowance.spend_on(stored)])
-                in_code = []
-                await scheduler.finish()
-        except StoreUnavailable as error:
-            runs = [
-                Run(task, moment(now), Status.FAILED, explain(error), error=error) for task in tasks
-            ]
-            for run in runs:
-                log_run(run)
-            return [Report({run.task: run}) for run in runs]
-        finally:
+async def run_tick(
+    replica: Replica, store: StoreSource, tick: Tick, route: Route, env: Any
+) -> Report:
+    """Run its own groups, what it catches up on, and the stored schedules that are due."""
+    ledger, agenda, ended = replica.ledger(env), replica.agenda_of_ticks, list[Occurrence]()
+    scheduler = Scheduler(replica, agenda, store, env, tick)
+    scheduler.on_report = ended.append
+    failures: list[Report] = []
+    try:
+        if findings := await replica.try_to_sweep(store, ledger):
+            agenda.heed(findings.notices)
+        in_code = _due_in_code(agenda, route, scheduler.now())
+        is_d1 = findings is not None and isinstance(ledger.store(store), D1Store)
+        allowance = Allowance(is_d1, replica.router.graph.is_limited)
+        scheduler.may_pass_again = allowance.spend_on_a_pass
+        if findings and (findings.indexes or findings.has_pending):
+            failures = await _with_stored(
+                scheduler, in_code, ledger.store(store), findings, allowance
+            )
+        else:
             scheduler.start(in_code)
-        return []
+        await scheduler.finish()
+    except BaseException:
+        await scheduler.cancel()
+        raise
+    finally:
+        await ledger.close()
+    return _report_of(route, ended, failures)
+
+
+def _due_in_code(agenda: Agenda, route: Route, now: int) -> list[Due]:
+    instant, asked = route.instant, dict[str, Due]()
+    for group in route.groups:
+        # A tick for one schedule runs no other's instants, so it looks only at its groups.
+        nodes = [job.node for job in group]
+        nodes = agenda.router.family(nodes[0]) if route.is_for_all else nodes
+        earlier = asked.get(nodes[0].name)
+        groups = [*earlier.asked, group] if earlier else [group]
+        asked[nodes[0].name] = Due(nodes, instant, instant, groups)
+    others = agenda.take_due(instant) if route.is_for_all else []
+    others += agenda.take_looks(instant if route.is_for_all else now)
+    return without_repeats([*asked.values(), *(due._replace(at=None) for due in others)])
+
+
+async def _with_stored(
+    scheduler: Scheduler, in_code: list[Due], store: Store, findings: Findings, allowance: Allowance
+) -> list[Report]:
+    """Take the oldest stored schedules that are due, up to a limit. The rest stay due."""
+    router, now = scheduler.agenda.router, scheduler.now()
+    view, tasks = Transactions(store), list(findings.indexes)
+    has_more = [True]
+    scheduler.on_more_stored = lambda: has_more.append(True)
+    try:
+        if findings.has_pending:
+            tasks = list({*tasks, *await apply_pending(view, router)})
+        chains = [chain for task in tasks if (chain := chain_of(router, task))]
+        for chain in chains:
+            row = findings.indexes.get(chain[0].name)
+            if row and (check := check_to_make(row, now)) and allowance.spend_on_check():
+                await check_some(view, chain, row, check, now, CHECKED_IN_A_TICK)
+        while has_more and allowance.is_left:
+            has_more.clear()
+            fronts = await read_fronts(view, chains, now, allowance.entries, set())
+            dues = sorted((d for front in fronts for d in front.dues), key=lambda d: d.at or 0)
+            minute = now - now % 60
+            stored = [due._replace(found_at=minute) for due in without_repeats(dues)]
+            scheduler.start([*in_code, *allowance.spend_on(stored)])
+            in_code = []
+            await scheduler.finish()
+    except StoreUnavailable as error:
+        runs = [Run(t, moment(now), Status.FAILED, explain(error), error=error) for t in tasks]
+        for run in runs:
+            log_run(run)
+        return [Report({run.task: run}) for run in runs]
+    finally:
+        scheduler.start(in_code)
+    return []
 
 
 def _report_of(route: Route, ended: list[Occurrence], failures: list[Report]) -> Report:

@@ -26,7 +26,9 @@ class Timing:
 
     def __init__(self, schedules: tuple[Schedule, ...]) -> None:
         self.schedules = schedules
-        self.is_one_off = any(map(is_one_off, schedules))
+        self.is_one_off = any(
+            len(s.parts) == 1 and s.expression.startswith("@at") for s in schedules
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -41,43 +43,29 @@ class Timing:
     def instants(self, first: int, last: int, *, forward: bool = False) -> Iterator[int]:
         return shared_instants(self.schedules, max(first, 0), last, forward=forward)
 
+    # A page asks the same few questions a thousand times, so the latest answers are kept.
+
     def first(self, first: int, last: int = FOREVER) -> int | None:
         """The earliest instant from `first` to `last`, both included."""
         if len(self.schedules) != 1:  # they may never coincide, so the search needs its end
             return next(self.instants(first, last, forward=True), None)
-        found = _first_from(self, first)
+        found = self._first_from(first)
         return found if found is not None and found <= last else None
 
+    @lru_cache(1024)
+    def _first_from(self, first: int) -> int | None:
+        return self.schedules[0].next_timestamp(max(first, 0) - 1)
+
+    @lru_cache(1024)
     def latest(self, first: int, last: int, most: int) -> tuple[int, ...]:
         """The latest `most` instants from `first` to `last`, latest first."""
-        return _latest(self, first, last, most)
+        return tuple(islice(self.instants(first, last), most))
 
+    @lru_cache(1024)
     def count(self, first: int, last: int) -> int:
-        return _count(self, first, last)
-
-
-# A page asks the same few questions a thousand times.
-
-
-@lru_cache(1024)
-def _first_from(timing: Timing, first: int) -> int | None:
-    return timing.schedules[0].next_timestamp(max(first, 0) - 1)
-
-
-@lru_cache(1024)
-def _latest(timing: Timing, first: int, last: int, most: int) -> tuple[int, ...]:
-    return tuple(islice(timing.instants(first, last), most))
-
-
-@lru_cache(1024)
-def _count(timing: Timing, first: int, last: int) -> int:
-    if len(timing.schedules) == 1:
-        return timing.schedules[0].count_timestamps(max(first, 0), last)
-    return sum(1 for _ in islice(timing.instants(first, last), MOST_COUNTED))
-
-
-def is_one_off(schedule: Schedule) -> bool:
-    return len(schedule.parts) == 1 and schedule.expression.lower().startswith("@at")
+        if len(self.schedules) == 1:
+            return self.schedules[0].count_timestamps(max(first, 0), last)
+        return sum(1 for _ in islice(self.instants(first, last), MOST_COUNTED))
 
 
 @lru_cache(1024)

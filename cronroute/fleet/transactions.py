@@ -10,16 +10,22 @@ A step that knows some rows can put them in its Change's `expect`, and they are 
 import asyncio
 import math
 import random
-from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 from cronroute.errors import CronrouteError, StoreTooNew, StoreUnavailable
-from cronroute.fleet.format import FORMAT, FORMAT_KEY
+from cronroute.fleet.format import (
+    FORMAT,
+    FORMAT_KEY,
+    WHOLE,
+    escape,
+    name_in_folder,
+    unescape,
+    whole_folder,
+)
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import explain
-from cronroute.runtime.tasks import cancel_and_wait
 from cronroute.stores.protocol import CALL_LIMIT, Change, Scan, Store, call_limit_of
 
 T = TypeVar("T")
@@ -69,25 +75,18 @@ class Transactions:
     async def run(self, steps: Sequence[Step]) -> None:
         """Commit every step, or raise StoreUnavailable with any number of them committed."""
         if len(steps) <= 2 * SMALL_CHUNK or not self.store.any_loop:
-            await self._commit_chunks(_chunks(steps, MOST_STEPS))
+            await self._commit_in_chunks(steps, MOST_STEPS)
             return
         # Two at a time, so that one chunk is worked out while the store is busy with another.
-        count = min(8, len(steps) // SMALL_CHUNK)
-        chunks = _chunks(steps, min(MOST_STEPS, math.ceil(len(steps) / count)))
-        lanes = [asyncio.create_task(self._commit_chunks(chunks)) for _ in range(2)]
-        try:
-            await asyncio.wait(lanes, return_when=asyncio.FIRST_EXCEPTION)
-            deque(chunks, 0)  # after a failure, start no more
-            await asyncio.wait(lanes)
-        finally:
-            await cancel_and_wait(lanes)
-        for error in [lane.exception() for lane in lanes]:
-            if error:
-                raise error
+        middle, size = len(steps) // 2, min(max(len(steps) // 8, SMALL_CHUNK), MOST_STEPS)
+        halves = (self._commit_in_chunks(half, size) for half in (steps[:middle], steps[middle:]))
+        for error in filter(None, await asyncio.gather(*halves, return_exceptions=True)):
+            raise error
 
-    async def _commit_chunks(self, chunks: Iterator[Sequence[Step]]) -> None:
-        for chunk in chunks:
-            await self._commit(chunk)
+    async def _commit_in_chunks(self, steps: Sequence[Step], most: int) -> None:
+        count = math.ceil(len(steps) / most)
+        for n in range(count):
+            await self._commit(steps[n * len(steps) // count : (n + 1) * len(steps) // count])
 
     async def result_of(self, step: Callable[[Change], Steps[T]]) -> T:
         """Commit one step, and give what it returned the last time that it ran."""
@@ -187,6 +186,14 @@ class Transactions:
     async def scan(self, scans: list[Scan]) -> list[list[tuple[str, str]]]:
         return await call_store(self.store, self.store.scan(scans)) if scans else []
 
+    async def names_in(
+        self, folder: str, limit: int = WHOLE, after: str | None = None
+    ) -> list[str]:
+        """The names of a folder's rows, unescaped and in its order."""
+        start = "" if after is None else escape(after) + "!"
+        (page,) = await self.scan([whole_folder(folder, limit, start=start)])
+        return [unescape(name_in_folder(key)) for key, _ in page]
+
     async def _write(self, changes: list[Change]) -> list[bool]:
         extra = {hook: change for hook in self._hooks if (change := hook.before_write())}
         first = list(extra.values())
@@ -215,11 +222,6 @@ def _go_on(
     return waiting
 
 
-def _chunks(steps: Sequence[Step], size: int) -> Iterator[Sequence[Step]]:
-    size = math.ceil(len(steps) / math.ceil(len(steps) / size)) if steps else size  # even ones
-    return (steps[first : first + size] for first in range(0, len(steps), size))
-
-
 def putting(rows: Rows, ttl: float | None = None) -> Step:
     """A step that writes these rows whatever they hold."""
 
@@ -228,5 +230,15 @@ def putting(rows: Rows, ttl: float | None = None) -> Step:
         if ttl:
             change.ttl.update(dict.fromkeys(rows, ttl))
         yield from ()
+
+    return step
+
+
+def replacing(key: str, old: str | None, new: str | None) -> Step:
+    """A step that writes the row only if it still holds `old`."""
+
+    def step(change: Change) -> Steps[None]:
+        if (yield [key]) == [old]:
+            change.put[key] = new
 
     return step

@@ -6,9 +6,8 @@ A rerun has a record of its own, and notes its outcome in the instant's.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from cronroute.core.execute import Execution
 from cronroute.core.occurrence import NO_RESULT, Occurrence, Once, Outcome
@@ -26,31 +25,37 @@ from cronroute.fleet.format import (
     TaskRows,
     event_name,
     name_in_folder,
-    read_state,
     rerun_name,
     result_members,
     waiter_key,
     whole_folder,
-    write_state,
 )
 from cronroute.fleet.leases import AS_RERUN, any_held
 from cronroute.fleet.ledger import Ledger
-from cronroute.fleet.records import after_retry, outcome_after, read_records
+from cronroute.fleet.records import (
+    after_retry,
+    end_and_tell,
+    outcome_after,
+    read_records,
+    skipped,
+    why_paused,
+    with_listing,
+    with_success,
+)
 from cronroute.fleet.runs import Claim, Ticket, overlap, paused, status_on_record
 from cronroute.fleet.series import Series
 from cronroute.fleet.session import Session
-from cronroute.fleet.state import end_and_tell, with_listing, with_success
 from cronroute.fleet.timing import declared, shortest_ttl
 from cronroute.fleet.transactions import Steps
 from cronroute.runtime.clock import clock
-from cronroute.runtime.places import Place
+from cronroute.runtime.places import Places
 from cronroute.runtime.text import digest, new_id
 from cronroute.stores.protocol import Change, Store
 from cronroute.stores.source import StoreSource
 
 REMEMBER_IDS = 4 * 86400  # senders retry for up to three days
 HANDOVER_LIMIT = 65536  # characters of JSON that are kept for a dependent, in case of a redelivery
-PLACEHOLDER = Record(Status.SKIPPED, NOBODY).amended(reason="it has been rerun", placeholder=True)
+PLACEHOLDER = skipped("it has been rerun").amended(placeholder=True)
 
 
 def schedule_of(occurrence: Occurrence) -> ScheduleRows | None:
@@ -61,6 +66,8 @@ def schedule_of(occurrence: Occurrence) -> ScheduleRows | None:
 class GroupClaim(Claim):
     """A claim whose tickets are made first. Its step then says which of them are won."""
 
+    ledger: Ledger
+
     def __init__(
         self, ledger: Ledger, session: Session, occurrence: Occurrence, group: Group, **details: str
     ) -> None:
@@ -68,17 +75,25 @@ class GroupClaim(Claim):
         super().__init__(ledger, session, occurrence, writer)
         self.group = group
         self.refusals: dict[str, Outcome] = {}
-        self.starting: set[str] = set()  # the tasks that have nothing to wait for
-        self.is_closed: Callable[[], bool] = lambda: ledger.is_closed
+        first = (job.node for job in group if not (job.after or job.node.stack.start_delay))
+        self.starting = {node.name: node for node in first if node.name not in occurrence.settled}
+        """The tasks that have nothing to wait for."""
 
     def rows_of(self, name: str) -> TaskRows:
         return TaskRows(name, schedule_of(self.occurrence))
+
+    def take_place(self, places: Places) -> None:
+        """For the first that needs one. Any others start once they have theirs."""
+        if needy := [name for name, node in self.starting.items() if node.needs_place]:
+            self.place = places.try_take(needy[0])
+            for name in needy[1:] if self.place else needy:
+                del self.starting[name]
 
     def submit(self, batch: Batch) -> None:
         raise NotImplementedError
 
     def after_commit(self) -> None:
-        """The step of `submit` is in."""
+        self.discard(self.refusals)
 
 
 def new_claim(
@@ -95,56 +110,43 @@ async def claim_groups(
     occurrence: Occurrence,
     groups: Sequence[Group],
     execution: Execution,
-    make_claim: Callable[..., GroupClaim],
 ) -> None:
     """Claim the groups in the handler's store, if it has one, and add them to the execution."""
     claims: list[GroupClaim] = []
-    places: list[Place | None] = []
     try:
         for group in groups if source is not None else ():
-            nodes = [job.node for job in group]
-            session = ledger.session(ledger.store(source), shortest_ttl(nodes))  # type: ignore[arg-type]
-            claims.append(claim := make_claim(ledger, session, occurrence, group, True))
-            first = [j.node for j in group if not (j.after or j.node.stack.start_delay)]
-            first = [node for node in first if node.name not in occurrence.settled]
-            needy = next((node.name for node in first if node.needs_place), None)
-            place = execution.places.try_take(needy) if needy and execution.places else None
-            places.append(place)
-            claim.starting = {
-                node.name
-                for node in first
-                if not (node.needs_place and execution.places) or (place and node.name == needy)
-            }
+            ttl = shortest_ttl(job.node for job in group)
+            session = ledger.session(ledger.store(source), ttl)  # type: ignore[arg-type]
+            claims.append(claim := new_claim(ledger, session, occurrence, group, True))
             claim.is_alone = len(groups) == 1 == len(group)
-        await commit_claims(ledger, claims)
+            if execution.places:
+                claim.take_place(execution.places)
     except StoreUnavailable as error:  # the function that should give the store didn't
         failure = Outcome.failure(error)
         occurrence.settled.update((job.node.name, failure) for group in groups for job in group)
-    except BaseException:
-        for place in filter(None, places):
-            place.release()
-        raise
+    if claims:
+        await commit_claims(ledger, claims)
     for group in groups[len(claims) :]:
         execution.add(occurrence, group)
-    for claim, place in zip(claims, places, strict=True):
+    for claim in claims:
         occurrence.settled.update(claim.refusals)
-        execution.add(occurrence, claim.group, dict(claim.tickets), place)
+        execution.add(occurrence, claim.group, claim.tickets, claim.place)
 
 
 async def commit_claims(ledger: Ledger, claims: Sequence[GroupClaim]) -> None:
-    """Afterwards each has only the tickets that it has won, or may have."""
-    batches = [claim.session.batch() for claim in claims]
-    for claim, batch in zip(claims, batches, strict=True):
-        claim.submit(batch)
-    error = await ledger.committed(batches)
+    """They are in one store. Afterwards each has only the tickets that it has won, or may have."""
     for claim in claims:
-        if error:
+        claim.submit(batch := claim.session.batch())
+    try:
+        await ledger.commit(batch)
+    except StoreUnavailable as error:
+        for claim in claims:
             claim.refusals = {}
             for ticket in claim.tickets.values():
                 ticket.outcome, ticket.change = Outcome.failure(error), None
-        else:
+    else:
+        for claim in claims:
             claim.after_commit()
-            ledger.discard(claim.tickets[name] for name in claim.refusals)
 
 
 class EventTicket(Ticket):
@@ -211,7 +213,7 @@ class EventClaim(GroupClaim):
         running = next((each for each in others.values() if each.is_unfinished), None)
         self.refusals, self._done = {}, {}
         for name, ticket in self.tickets.items():
-            state, earlier = read_state(rows[ticket.rows.state]), others.get(name)
+            state, earlier = State.read(rows[ticket.rows.state]), others.get(name)
             if earlier and (earlier.is_done or earlier.get("cancel")) and not earlier.is_unfinished:
                 self._done[name] = ticket.key, earlier
                 self.refusals[name] = outcome_after(earlier)._replace(deferred=bool(running))
@@ -221,8 +223,7 @@ class EventClaim(GroupClaim):
                 continue
             ticket.last_success, ticket.phase, ticket.outcome = state.succeeded, "waiting", None
             if state.paused and not self._is_fired:
-                reason = state.paused.reason
-                ticket.outcome = paused(f"it is paused: {reason}" if reason else "it is paused")
+                ticket.outcome = paused(why_paused(state.paused))
             elif name in self.starting and not ticket.needs_own_lease:
                 ticket.move("start")
             if earlier and ticket.key in change.put:  # we found it lost, and nobody else will now
@@ -235,6 +236,7 @@ class EventClaim(GroupClaim):
                 change.put[id_key] = rows[id_key] = self._name
 
     def after_commit(self) -> None:
+        super().after_commit()
         for name, (key, record) in self._done.items():
             if record.status == Status.SUCCEEDED:  # its dependents may be yet to succeed
                 result = NO_RESULT if record.get("unrecorded") else record.get("result")
@@ -269,7 +271,7 @@ class EventClaim(GroupClaim):
 
 def _claiming_events(claims: list[EventClaim], change: Change) -> Steps[None]:
     """Claim the same tasks for several events."""
-    if not (claims := [claim for claim in claims if not claim.is_closed()]):
+    if not (claims := [claim for claim in claims if not claim.ledger.is_closed]):
         return
     tasks = [ticket.rows for ticket in claims[0].tickets.values()]
     tickets = [(claim, ticket) for claim in claims for ticket in claim.tickets.values()]
@@ -285,9 +287,8 @@ def _claiming_events(claims: list[EventClaim], change: Change) -> Steps[None]:
     for claim in claims:
         claim.take(change, rows, records)
     for task in tasks:
-        if added := sum(
-            1 for key, name in change.put.items() if name and key.startswith(task.event_ids)
-        ):
+        ids = task.event_ids
+        if added := sum(1 for key, name in change.put.items() if name and key.startswith(ids)):
             yield from _count(change, task, rows, added, claims[0].session.store)
 
 
@@ -295,18 +296,17 @@ def _count(
     change: Change, task: TaskRows, rows: dict[str, str | None], added: int, store: Store
 ) -> Steps[None]:
     """Add new records to the task's count, and drop the oldest past `keep`."""
-    stored = read_state(rows[task.state])
+    stored = State.read(rows[task.state])
     state = with_listing(change, task, stored)
     kept, keep = int(rows[task.event_count] or 0) + added, task.keep(store)
     if kept > keep:
         # A bounded look, so that thousands of running events cost no more than a few.
-        dropped, state = yield from _trim(
-            change, task, state, min(kept - keep, 2 * added + 8), store
-        )
+        most = min(kept - keep, 2 * added + 8)
+        dropped, state = yield from _trim(change, task, state, most, store)
         kept -= dropped
     change.put[task.event_count] = str(kept)
     if state != stored:
-        change.put[task.state] = write_state(state)
+        change.put[task.state] = str(state)
 
 
 def _trim(
@@ -356,18 +356,10 @@ class RerunTicket(Ticket):
 
 class RerunClaim(GroupClaim):
     def __init__(
-        self,
-        ledger: Ledger,
-        session: Session,
-        occurrence: Occurrence,
-        group: Group,
-        is_main: bool,
-        unless_done: str | None = None,
+        self, ledger: Ledger, session: Session, occurrence: Occurrence, group: Group, is_main: bool
     ) -> None:
-        """`unless_done` names a task. If its instant is done, the rerun is needless."""
-        trigger: Any = occurrence.trigger
-        super().__init__(ledger, session, occurrence, group, source=RERUN, event=trigger.name)
-        self._unless_done = unless_done
+        event = occurrence.trigger.name
+        super().__init__(ledger, session, occurrence, group, source=RERUN, event=event)
         # The same in a lock's store, which may be the handler's under another name.
         name = rerun_name(occurrence.at, ledger.opened_at, occurrence.trace_id)
         for job in group:
@@ -378,7 +370,7 @@ class RerunClaim(GroupClaim):
         batch.steps.append(self._claiming)
 
     def _claiming(self, change: Change) -> Steps[None]:
-        if self.is_closed():
+        if self.ledger.is_closed:
             return
         tickets, instant = list(self.tickets.values()), int(self.occurrence.at)
         keys = [ticket.rows.run(instant) for ticket in tickets]
@@ -389,37 +381,31 @@ class RerunClaim(GroupClaim):
             change.put[tickets[0].key] = own
             return
         records = yield from read_records(change, zip(keys, rows, strict=True))
-        refusal = yield from self._refusal(tickets, [records.get(key) for key in keys])
+        found = [records.get(key) for key in keys]
+        refusal = (yield from self._refusal(tickets, found)) if tickets[0].needs_own_lease else None
         self.refusals = dict.fromkeys(self.tickets, refusal) if refusal else {}
-        for ticket, key in () if refusal else zip(tickets, keys, strict=True):
+        for ticket, record in () if refusal else zip(tickets, found, strict=True):
             assert isinstance(ticket, RerunTicket)
-            yield from self._take(change, ticket, records.get(key))
+            yield from self._take(change, ticket, record)
 
     def _refusal(
         self, tickets: list[Ticket], records: list[Record | None]
     ) -> Steps[Outcome | None]:
         for ticket, record in zip(tickets, records, strict=True):
             name = ticket.node.name
-            if name == self._unless_done and record and record.is_done:
+            if name == self.occurrence.backfill_task and record and record.is_done:
                 return Outcome(Status.SKIPPED, "it has already run", is_echo=True)
-            if not ticket.needs_own_lease:
-                continue
             keys = [ticket.rows.lease, *(key.row for key in declared(ticket.node).named_keys)]
             is_running = record is not None and record.is_unfinished and record.owner != NOBODY
             is_awaited = any((yield [waiter_key(key) for key in keys]))
             if is_running or is_awaited or (yield from any_held(keys)):
-                held = LockHeld(
-                    f"{name!r} is running, or one of its keys is held. Try again later."
-                )
-                return overlap(held)._replace(is_echo=True)
+                why = f"{name!r} is running, or one of its keys is held. Try again later."
+                return overlap(LockHeld(why))._replace(is_echo=True)
         return None
 
     def _take(self, change: Change, ticket: RerunTicket, record: Record | None) -> Steps[None]:
-        rows, instant, keep = (
-            ticket.rows,
-            int(self.occurrence.at),
-            ticket.rows.keep(self.session.store),
-        )
+        rows, instant = ticket.rows, int(self.occurrence.at)
+        keep = rows.keep(self.session.store)
         head, state, lease = yield [rows.head, rows.state, rows.lease]
         series = Series(ticket.node, rows, declared(ticket.node).timing, keep, head, state)
         ticket.last_success = series.state.succeeded

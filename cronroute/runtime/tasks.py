@@ -1,6 +1,7 @@
 """Stopping asyncio tasks, and reaching their loop from another thread."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,9 +21,10 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *a
     return True
 
 
-async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
+async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
     """Wait until the event is set, and set it after `seconds` if nothing else has."""
-    timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, event.set)
+    loop = asyncio.get_running_loop()
+    timer = loop.call_later(seconds, event.set) if seconds < math.inf else None
     try:
         await event.wait()
     finally:
