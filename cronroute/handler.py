@@ -279,7 +279,7 @@ class CronHandler(Generic[Env]):
         """
         from cronroute.schedule.compare import propose_triggers
 
-        schedules = (bucket.schedule for bucket in self._registry.router.index.buckets.values())
+        schedules = (bucket.schedule for bucket in self._registry.router.graph.buckets.values())
         return propose_triggers(list(dict.fromkeys(schedules)), dialect, limit)
 
     # Running them.

@@ -8,7 +8,7 @@ from cronroute.core.context import Env
 from cronroute.fleet.schedules import Schedules
 from cronroute.handler import CronHandler
 from cronroute.runtime.blocking import run_on_new_loop, run_on_shared_loop, run_without_loop
-from cronroute.runtime.forks import is_uwsgi_master
+from cronroute.runtime.process import is_uwsgi_master
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -81,7 +81,7 @@ class HandlerView:
     @property
     def tick_schedules(self) -> tuple[Schedule, ...]:
         """The schedules whose ticks the handler expects: its drivers, or else its tasks' own."""
-        buckets = list(self._router.index.buckets.values())
+        buckets = list(self._router.graph.buckets.values())
         return self.drivers or tuple(
             dict.fromkeys(part for bucket in buckets for part in bucket.schedule.parts)
         )

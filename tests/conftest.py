@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from cronroute.runtime import late_runs
+from cronroute.runtime import process
 from tests.servers import postgres_server, redis_server
 
 # A test that starts a server, a browser or a shell in any other way needs `@pytest.mark.programs`.
@@ -37,7 +37,7 @@ def _escaped(value):
 @pytest.fixture(autouse=True)
 def no_late_runs():
     """A host waits for every timed-out thread in its process, even one that another test left."""
-    late_runs._unfinished.clear()
+    process._late_runs.clear()
 
 
 @pytest.fixture(scope="session")

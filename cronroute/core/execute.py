@@ -23,8 +23,8 @@ from cronroute.core.task_run import Ledger, TaskRun, Ticket, task_run_of
 from cronroute.errors import ValidationError
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import drop_library_frames, explain, log
-from cronroute.runtime.late_runs import note_late
 from cronroute.runtime.places import Place, Places
+from cronroute.runtime.process import note_late
 from cronroute.runtime.tasks import cancel_and_wait
 
 # Looking a member up on its enum is slow enough to show in a tick of thousands.

@@ -9,10 +9,10 @@ from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
 
 from cronroute.core.context import Middleware
-from cronroute.core.node import Node
+from cronroute.core.node import Bucket, Node
 from cronroute.core.signature import name_of
 from cronroute.core.stack import Stack
-from cronroute.core.task import Dependency, Task
+from cronroute.core.task import Dependency, Function, Task
 from cronroute.core.triggers import check_name
 from cronroute.errors import ValidationError
 from cronroute.schedule import bind_schedule
@@ -30,6 +30,8 @@ class Graph:
     ) -> None:
         self.nodes: dict[str, Node] = {}
         self.tasks: dict[str, Task] = {}
+        self.buckets: dict[str, Bucket] = {}
+        """By their text and zone: schedules that are equal today may have differed in the past."""
         self.listening: dict[str, dict[str, Node]] = {}  # by the event's source
         self.locked: dict[str, Node] = {}  # those that have a lock
         self.validated = False
@@ -110,11 +112,12 @@ class Graph:
 
     def name_for(self, task: Dependency) -> str:
         """The name of a task that is given by its name, known here or not, or by its function."""
-        if not callable(task):
-            return check_name(task, "A task's name")
-        if len(names := self.names_of(task)) != 1:
+        return self._only_name_of(task) if callable(task) else check_name(task, "A task's name")
+
+    def _only_name_of(self, fn: Function, subject: str = "") -> str:
+        if len(names := self.names_of(fn)) != 1:
             problem = f"is the function of {names}: give a name" if names else "isn't a task here"
-            raise ValidationError(f"{name_of(task)} {problem}.")
+            raise ValidationError(f"{subject or name_of(fn)} {problem}.")
         return names[0]
 
     def joined_to(self, start: Node) -> list[Node]:
@@ -124,18 +127,18 @@ class Graph:
             others = (*map(self.named, node.after), *node.dependents.values())
             return (other for other in others if bool(other.schedules) == bool(start.schedules))
 
-        return _reachable(start, neighbours)
+        return reachable(start, neighbours)
 
     def names_of(self, fn: object) -> list[str]:
         return list(self._names.get(_identity(fn), ()))
 
     def downstream(self, start: Node) -> list[Node]:
         """The task, and then all that run after it, directly or not."""
-        return _reachable(start, lambda node: node.dependents.values())
+        return reachable(start, lambda node: node.dependents.values())
 
     def upstream(self, start: Node, is_wanted: Callable[[Node], bool]) -> list[Node]:
         """The task, and then all the wanted ones that it runs after, directly or not."""
-        return _reachable(start, lambda node: filter(is_wanted, map(self.named, node.after)))
+        return reachable(start, lambda node: filter(is_wanted, map(self.named, node.after)))
 
     def validate(self) -> None:
         if self.validated:
@@ -167,6 +170,10 @@ class Graph:
             self.listening.setdefault(listener.source, {})[name] = node
         if node.stack.locks:
             self.locked[name] = node
+        if task.schedule:
+            key = str(task.schedule)
+            node.bucket = self.buckets.setdefault(key, Bucket(key, task.schedule))
+            node.bucket.nodes[name] = node
         if self.validated:
             self._link(node)
 
@@ -179,6 +186,10 @@ class Graph:
         for listener in node.task.listeners:
             _discard(self.listening, listener.source, node.name)
         self.locked.pop(node.name, None)
+        if bucket := node.bucket:
+            del bucket.nodes[node.name]
+            if not bucket.nodes:
+                del self.buckets[bucket.key]
         if self.validated:
             for dependency in node.after:
                 del self.nodes[dependency].dependents[node.name]
@@ -191,13 +202,8 @@ class Graph:
             if dependency != node.name and dependency not in self.nodes:
                 self.named(dependency, f"{node.name!r} runs after an unknown task. ")
             return dependency
-        names = self.names_of(dependency)
-        if len(names) != 1:
-            problem = f"is the function of {names}: give a name" if names else "isn't a task here"
-            raise ValidationError(
-                f"{node.name!r} runs after {name_of(dependency)}, which {problem}."
-            )
-        return names[0]
+        subject = f"{node.name!r} runs after {name_of(dependency)}, which"
+        return self._only_name_of(dependency, subject)
 
     def _derive(self, node: Node, nodes: Mapping[str, Node]) -> None:
         node.derive([nodes[name] for name in node.after])
@@ -216,7 +222,7 @@ def in_order(edges: Mapping[str, Sequence[str]]) -> Iterator[str]:
         sorter.done(*ready)
 
 
-def _reachable(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
+def reachable(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
     found, seen = [start], {start.name}
     for node in found:
         for other in neighbours(node):

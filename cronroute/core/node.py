@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import tzinfo
 
 from cronroute.core.stack import Stack
@@ -13,15 +14,13 @@ from cronroute.runtime.clock import HAS_THREADS
 from cronroute.schedule import Schedule
 
 
+@dataclass(eq=False)
 class Bucket:
     """The tasks that have one schedule, in one zone."""
 
-    __slots__ = ("key", "nodes", "schedule")
-
-    def __init__(self, key: str, schedule: Schedule) -> None:
-        self.key = key
-        self.schedule = schedule
-        self.nodes: dict[str, Node] = {}
+    key: str
+    schedule: Schedule
+    nodes: dict[str, Node] = field(default_factory=dict)
 
 
 class Node:

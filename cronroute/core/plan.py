@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
-from cronroute.core.graph import in_order
+from cronroute.core.graph import in_order, reachable
 from cronroute.core.node import Node
 
 
@@ -47,25 +47,18 @@ def groups_of(due: Mapping[str, Node]) -> list[Group]:
     for job in jobs.values():
         for name in job.after:
             jobs[name].dependents.append(job)
-    groups = []
-    placed: set[str] = set()
+
+    def neighbours(node: Node) -> list[Node]:
+        _, after, dependents = jobs[node.name]
+        return [due[name] for name in after] + [job.node for job in dependents]
+
+    groups, placed = [], set[str]()
     for name, job in jobs.items():
         if not job.after and not job.dependents:
             groups.append([job])
         elif name not in placed:
-            edges = _joined_to(job, jobs)
+            joined = reachable(job.node, neighbours)
+            edges = {node.name: jobs[node.name].after for node in joined}
             placed.update(edges)
             groups.append([jobs[member] for member in in_order(edges)])
     return groups
-
-
-def _joined_to(start: Job, jobs: Mapping[str, Job]) -> dict[str, tuple[str, ...]]:
-    edges = {}
-    stack = [start]
-    while stack:
-        job = stack.pop()
-        if job.node.name not in edges:
-            edges[job.node.name] = job.after
-            stack += job.dependents
-            stack += (jobs[name] for name in job.after)
-    return edges

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from cronroute.core.graph import Graph, in_order
@@ -42,22 +42,17 @@ class Router:
     def __init__(self, graph: Graph, drivers: Drivers) -> None:
         self.graph = graph
         self.drivers = drivers
-        self.index = Index()
         self.lock = threading.RLock()
         self.watchers: list[Callable[[str], None]] = []  # each is told the name of what changed
         self._families: dict[str, list[Node]] = {}
-        self.has_tasks_without_trigger = lru_cache(1)(self._has_tasks_without_trigger)
         self._plan = lru_cache(64)(self._make_plan)
 
     def changed(self, names: Collection[str]) -> None:
         """Call it after adding, removing or replacing these tasks."""
-        for name in names:
-            self.index.remove(name)
-            if node := self.graph.nodes.get(name):
-                self.index.add(node)
         self._plan.cache_clear()
         self._families.clear()
-        self.has_tasks_without_trigger.cache_clear()
+        for cached in ("_by_meaning", "_finer", "has_tasks_without_trigger"):
+            vars(self).pop(cached, None)
         for watcher in self.watchers:
             for name in names:
                 watcher(name)
@@ -80,23 +75,23 @@ class Router:
                 return self._route_minute(_instant_of(EVERY_MINUTE, at))
             if self.drivers:
                 return self._route_driven(tick.schedule, at)
-            if not (buckets := self.index.meaning(tick.schedule)):
-                raise UnroutedTick(_explain_unrouted(tick.schedule, self.index))
+            if not (buckets := self._by_meaning.get(tick.schedule)):
+                raise UnroutedTick(_explain_unrouted(tick.schedule, self.graph.buckets))
             return self._route_own(tick.schedule, buckets, _instant_of(tick.schedule, at))
 
     def _route_minute(self, instant: int) -> Route:
-        for bucket in self.index.finer:
+        for bucket in self._finer:
             raise ValidationError(
                 f"A tick without `cron` stands for a whole minute, but {next(iter(bucket.nodes))!r}"
                 f" runs at {str(bucket.schedule)!r}. Give the tick its `cron`, or use serve()."
             )
-        groups, _ = self._plan(*self.index.due(instant))
+        groups, _ = self._plan(*self._due(instant))
         return Route(instant, groups, {}, True)
 
     def _route_driven(self, driver: Schedule, at: float) -> Route:
         self.drivers.check_known(driver)
         instant = _instant_of(driver, at)
-        groups, _ = self._plan(*self.index.due(instant))
+        groups, _ = self._plan(*self._due(instant))
         owner = self.drivers.owner(instant)
         if owner == driver:
             return Route(instant, groups, {}, True)
@@ -109,7 +104,9 @@ class Router:
         if not reaches_out and all(len(bucket.schedule.parts) == 1 for bucket in buckets):
             return Route(instant, groups, {})
         route = Route(instant, [], {})
-        for group in self.groups_at(instant, buckets):
+        if reaches_out:  # its tasks may be in groups with those of other schedules
+            groups, _ = self._plan(*self._due(instant))
+        for group in (g for g in groups if any(job.node.bucket in buckets for job in g)):
             first = group[0].node
             schedule = first.schedules[0]
             due_parts = (part for part in schedule.parts if part.matches_timestamp(instant))
@@ -121,16 +118,6 @@ class Router:
             own = with_followers(job.node for job in group if job.node.bucket in buckets)
             route.elsewhere.update(dict.fromkeys(own, f"{who} on the tick of {str(owner)!r}"))
         return route
-
-    def groups_at(self, instant: int, buckets: Collection[Bucket]) -> list[Group]:
-        """The groups, at an instant when these schedules are due, that hold their tasks."""
-        with self.lock:
-            groups, reaches_out = self._plan(*buckets)
-            if not reaches_out:
-                return groups
-            wanted = set(buckets)
-            groups, _ = self._plan(*self.index.due(instant))
-            return [group for group in groups if any(job.node.bucket in wanted for job in group)]
 
     def groups_from(self, name: str, upstream: Callable[[Node], bool] | None = None) -> list[Group]:
         """One task with its followers, and with those of its dependencies that `upstream` wants."""
@@ -155,9 +142,27 @@ class Router:
                 self._families.update(dict.fromkeys(found, family))
             return self._families[node.name]
 
-    def _has_tasks_without_trigger(self) -> bool:
+    @cached_property
+    def has_tasks_without_trigger(self) -> bool:
         nodes = list(self.graph.nodes.values())
         return any(not (node.schedules or node.after or node.sources) for node in nodes)
+
+    @cached_property
+    def _finer(self) -> list[Bucket]:
+        """Those that whole minutes can't serve."""
+        return [each for each in self.graph.buckets.values() if not each.schedule.on_whole_minutes]
+
+    @cached_property
+    def _by_meaning(self) -> dict[Schedule, list[Bucket]]:
+        """The buckets whose schedule, or one of whose parts, gives the same instants as the key."""
+        found: dict[Schedule, list[Bucket]] = {}
+        for bucket in self.graph.buckets.values():
+            for each in {bucket.schedule, *bucket.schedule.parts}:
+                found.setdefault(each, []).append(bucket)
+        return found
+
+    def _due(self, instant: int) -> list[Bucket]:
+        return [b for b in self.graph.buckets.values() if b.schedule.matches_timestamp(instant)]
 
     def _make_plan(self, *buckets: Bucket) -> tuple[list[Group], bool]:
         """Their tasks' groups, and whether `after` could join those to tasks of other schedules."""
@@ -178,51 +183,6 @@ def _instant_of(schedule: Schedule, at: float) -> int:
     if last is None:
         raise UnroutedTick(f"{str(schedule)!r} has no run at or before this tick's time.")
     return last
-
-
-class Index:
-    """A handler's schedules, each with its tasks."""
-
-    def __init__(self) -> None:
-        self.buckets: dict[str, Bucket] = {}
-        """By their text and zone: schedules that are equal today may have differed in the past."""
-        self.finer: dict[Bucket, None] = {}
-        """Those that whole minutes can't serve."""
-        self._bucket_of: dict[str, Bucket] = {}  # by task
-        self._by_meaning: dict[Schedule, list[Bucket]] | None = None  # built on first use
-
-    def add(self, node: Node) -> None:
-        if (schedule := node.task.schedule) is None:
-            return
-        key = str(schedule)
-        if (bucket := self.buckets.get(key)) is None:
-            bucket = self.buckets[key] = Bucket(key, schedule)
-            if not schedule.on_whole_minutes:
-                self.finer[bucket] = None
-            self._by_meaning = None
-        bucket.nodes[node.name] = node
-        node.bucket = self._bucket_of[node.name] = bucket
-
-    def remove(self, name: str) -> None:
-        if (bucket := self._bucket_of.pop(name, None)) is None:
-            return
-        del bucket.nodes[name]
-        if not bucket.nodes:
-            del self.buckets[bucket.key]
-            self.finer.pop(bucket, None)
-            self._by_meaning = None
-
-    def meaning(self, schedule: Schedule) -> list[Bucket]:
-        """The buckets whose schedule, or one of whose parts, gives the same instants as this."""
-        if self._by_meaning is None:
-            self._by_meaning = {}
-            for bucket in self.buckets.values():
-                for each in {bucket.schedule, *bucket.schedule.parts}:
-                    self._by_meaning.setdefault(each, []).append(bucket)
-        return self._by_meaning.get(schedule, [])
-
-    def due(self, instant: int) -> list[Bucket]:
-        return [each for each in self.buckets.values() if each.schedule.matches_timestamp(instant)]
 
 
 class Drivers:
@@ -277,15 +237,15 @@ def _read(driver: Expression) -> Schedule:
     return parse_cron(driver, dialect="aws" if is_aws else "standard")
 
 
-def _explain_unrouted(cron: Schedule, index: Index) -> str:
+def _explain_unrouted(cron: Schedule, buckets: dict[str, Bucket]) -> str:
     """Why a tick's `cron` is no task's schedule. It looks for the usual mistakes."""
     message = f"No task has the schedule {str(cron)!r}."
-    for bucket in index.buckets.values():
+    for bucket in buckets.values():
         for part in bucket.schedule.parts:
             with suppress(CronrouteError):  # an interval or a one-off has no fields to compare
                 if mistake := _near_miss(next(iter(bucket.nodes)), part, cron):
                     return f"{message} {mistake}"
-    known = ", ".join(map(repr, list(index.buckets)[:10]))
+    known = ", ".join(map(repr, list(buckets)[:10]))
     return f"{message} This handler has: {known or 'no schedules'}."
 
 

@@ -44,8 +44,7 @@ from cronroute.fleet.target import Target, no_such_schedule
 from cronroute.fleet.transactions import Steps, Transactions, putting
 from cronroute.runtime.arguments import Duration, seconds
 from cronroute.runtime.clock import clock
-from cronroute.runtime.failures import LONGEST_REASON
-from cronroute.runtime.secrets import hide_secrets
+from cronroute.runtime.failures import LONGEST_REASON, hide_secrets
 from cronroute.runtime.text import to_json
 from cronroute.stores.protocol import Change
 from cronroute.stores.source import StoreSource, resolve_store

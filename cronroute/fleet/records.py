@@ -27,7 +27,7 @@ from cronroute.fleet.format import (
 from cronroute.fleet.session import Session
 from cronroute.fleet.transactions import Steps
 from cronroute.runtime.clock import clock
-from cronroute.runtime.secrets import hide_secrets
+from cronroute.runtime.failures import hide_secrets
 from cronroute.runtime.text import new_id
 from cronroute.stores.protocol import Change
 

@@ -47,8 +47,8 @@ from cronroute.fleet.timing import Timing, declared, stuck_limit
 from cronroute.fleet.transactions import Steps
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import explain
-from cronroute.runtime.late_runs import note_late
 from cronroute.runtime.places import Place
+from cronroute.runtime.process import note_late
 from cronroute.stores.protocol import Change
 
 Phase = Literal["waiting", "running", "ended", "handed over"]

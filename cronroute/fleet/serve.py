@@ -162,7 +162,7 @@ class Server:
 
     def _expects_stored(self) -> bool:
         """A task that nothing else runs is likely to get stored schedules at any moment."""
-        return bool(self._indexes) or self._router.has_tasks_without_trigger()
+        return bool(self._indexes) or self._router.has_tasks_without_trigger
 
     async def _start_lanes(self, view: Transactions) -> float:
         now = self._scheduler.now()

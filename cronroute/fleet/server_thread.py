@@ -13,7 +13,7 @@ from cronroute.errors import ValidationError
 from cronroute.runtime import gevent, modules
 from cronroute.runtime.django import forget_inherited_pools
 from cronroute.runtime.failures import log
-from cronroute.runtime.forks import after_fork, notice_fork
+from cronroute.runtime.process import after_fork, notice_fork
 from cronroute.runtime.tasks import call_on
 
 _servers: "set[ServerThread]" = set()  # those whose thread is alive in this process

@@ -23,8 +23,8 @@ from cronroute.fleet.batches import Batch, next_batch
 from cronroute.fleet.format import News, cancel_key, in_flight_key, session_key, write_in_flight
 from cronroute.fleet.transactions import Step, Steps, Transactions, call_store, putting
 from cronroute.runtime.clock import Clock, clock
-from cronroute.runtime.exit_hooks import at_exit
 from cronroute.runtime.failures import log
+from cronroute.runtime.process import at_exit
 from cronroute.runtime.text import digest
 from cronroute.stores.protocol import CALL_LIMIT, Change, Store
 

@@ -26,7 +26,7 @@ from cronroute.fleet.format import (
 )
 from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import explain
-from cronroute.stores.protocol import CALL_LIMIT, Change, Scan, Store, call_limit_of
+from cronroute.stores.protocol import CALL_LIMIT, Change, Scan, Store
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class WriteHook(Protocol):
 
 async def call_store(store: Store, call: Awaitable[T], limit: float | None = None) -> T:
     """One call to a store, under a time limit, with any fault as StoreUnavailable."""
-    limit = call_limit_of(store) if limit is None else limit
+    limit = getattr(store, "call_limit", CALL_LIMIT) if limit is None else limit
     try:
         async with asyncio.timeout(limit):
             return await call

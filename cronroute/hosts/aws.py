@@ -22,7 +22,7 @@ from cronroute import (
     parse_cron,
 )
 from cronroute.hosts.messages import Message, deliver, raise_unless_handled, start_of_minute
-from cronroute.runtime.late_runs import wait_for_late_runs
+from cronroute.runtime.process import wait_for_late_runs
 from cronroute.runtime.text import digest, one_line
 
 T = TypeVar("T")

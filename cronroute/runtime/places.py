@@ -10,7 +10,7 @@ from contextvars import ContextVar
 
 from cronroute.errors import NoFreePlace
 from cronroute.runtime.clock import HAS_THREADS, clock
-from cronroute.runtime.forks import after_fork
+from cronroute.runtime.process import after_fork
 from cronroute.runtime.tasks import call_on
 
 DEFAULT_THREADS = 32

@@ -10,14 +10,12 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 from cronroute.runtime import gevent
-from cronroute.runtime.forks import after_fork, notice_fork
+from cronroute.runtime.process import after_fork, notice_fork
 from cronroute.runtime.tasks import call_on
 
 T = TypeVar("T")
 
 IDLE_SECONDS = 10
-LARGE_REQUEST = 100
-HEAD_START = 0.002  # seconds. Python lets a busy thread hold up the others for 0.005.
 
 
 class Threads:
@@ -29,91 +27,50 @@ class Threads:
         _pools.add(self)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._changed = threading.Condition(threading.Lock())
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._size = 0
-        self._looking = 0  # workers that are awake, and about to look for a job
-        self._asleep: list[threading.Lock] = []  # releasing one wakes its worker
+        self._size = self._busy = 0
 
     def submit(self, fn: Callable[..., T], *args: Any) -> Future[T]:
         notice_fork()
         job: Future[T] = Future()
-        with self._lock:
+        with self._changed:
             self._jobs.append((job, partial(fn, *args)))
-            needs_thread = self._summon_worker()
-        if needs_thread and not self._start_thread() and not self._size and job.cancel():
-            raise RuntimeError("can't start new thread")
+            needs_thread = self._size < min(self._limit, self._busy + len(self._jobs))
+            self._size += needs_thread
+            self._changed.notify()
+        try:  # not under the lock: with gevent, this switches to the new worker, which takes it
+            if needs_thread:
+                threading.Thread(target=self._work, name="cronroute", daemon=True).start()
+        except RuntimeError:  # the system allows no more threads, so any others do the work
+            with self._changed:
+                self._size -= 1
+            if not self._size and job.cancel():
+                raise
         return job
 
     async def run(self, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn` in a thread. If cancelled before a thread is free, it is never called."""
-        return await _result_of(self.submit(fn, *args))
-
-    async def ask_server(self, size: int, exchange: Callable[..., T], *args: Any) -> T:
-        """Like `run`, for a function that calls its last argument once it has sent a request.
-
-        If that has many items (`size`), the event loop stands still until then, or for a moment.
-        A busy loop would keep the interpreter's lock from the thread, and leave the server idle.
-        """
-        is_sent = threading.Event()
-        job = self.submit(exchange, *args, is_sent.set)
-        if size >= LARGE_REQUEST:
-            is_sent.wait(HEAD_START)
-        return await _result_of(job)
-
-    def _summon_worker(self) -> bool:
-        """Wake a worker, or return True if the caller is to start one once it has unlocked."""
-        # Only one at a time: it wakes the next if work is left, so quick jobs share a few threads.
-        if self._looking or not (self._asleep or self._size < self._limit):
-            return False
-        self._looking += 1
-        if self._asleep:
-            self._asleep.pop().release()
-            return False
-        self._size += 1
-        return True
-
-    def _start_thread(self) -> bool:
-        # Not under the lock: with gevent, this switches to the new worker, which takes the lock.
+        job = self.submit(fn, *args)
         try:
-            threading.Thread(target=self._work, name="cronroute", daemon=True).start()
-        except RuntimeError:  # the system allows no more threads: the others will do the work
-            with self._lock:
-                self._size -= 1
-                self._looking -= 1
-                if self._asleep:
-                    self._summon_worker()
-            return False
-        return True
+            return await join(job)
+        finally:
+            job.cancel()
 
     def _work(self) -> None:
-        alarm = threading.Lock()
-        alarm.acquire()
-        while True:
-            was_woken = True
-            while self._do_one_job(alarm, was_woken):
-                was_woken = False
-            if not alarm.acquire(timeout=IDLE_SECONDS):
-                with self._lock:
-                    if alarm in self._asleep:
-                        self._asleep.remove(alarm)
-                        self._size -= 1
-                        return
-                alarm.acquire()  # it was woken just as its time ran out
+        with self._changed:
+            while self._changed.wait_for(self._jobs.__len__, IDLE_SECONDS):
+                self._busy += 1
+                self._run_unlocked(*self._jobs.popleft())
+                self._busy -= 1
+            self._size -= 1
 
-    def _do_one_job(self, alarm: "threading.Lock", was_woken: bool) -> bool:
-        """If there is none, list the worker as asleep and return False."""
-        with self._lock:
-            self._looking -= was_woken
-            if not self._jobs:
-                self._asleep.append(alarm)
-                return False
-            job = self._jobs.popleft()
-            needs_thread = self._jobs and self._summon_worker()
-        if needs_thread:
-            self._start_thread()
-        run_into(*job)
-        return True
+    def _run_unlocked(self, job: Future[T], call: Callable[[], T]) -> None:
+        self._changed.release()
+        try:
+            run_into(job, call)
+        finally:
+            self._changed.acquire()
 
 
 def run_into(job: Future[T], call: Callable[[], T]) -> None:
@@ -123,13 +80,6 @@ def run_into(job: Future[T], call: Callable[[], T]) -> None:
             job.set_result(call())
         except BaseException as error:
             job.set_exception(error)
-
-
-async def _result_of(job: Future[T]) -> T:
-    try:
-        return await join(job)
-    finally:
-        job.cancel()
 
 
 def join(job: Future[T]) -> "asyncio.Future[T]":

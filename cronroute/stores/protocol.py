@@ -82,11 +82,6 @@ class Store(Protocol):
         """
 
 
-def call_limit_of(store: Store) -> float:
-    """The seconds that one call to this store may take."""
-    return getattr(store, "call_limit", CALL_LIMIT)
-
-
 def purge_limit(changes: Sequence[Change]) -> int:
     """How many expired rows a write should delete.
 

@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from cronroute.errors import ValidationError
-from cronroute.runtime.forks import is_uwsgi_master
+from cronroute.runtime.process import is_uwsgi_master
 from cronroute.runtime.threads import Threads
 from cronroute.stores.protocol import CALL_LIMIT
 
 T = TypeVar("T")
-OnSent = Callable[[], object]
 
 _SILENCE = 0.25  # seconds. A caller that gives up sooner says nothing about the connection.
 
@@ -43,13 +42,12 @@ class Requests:
         self._threads = Threads(connections)
         self._on_silence = on_silence
 
-    async def make(self, size: int, exchange: Callable[..., T], *args: Any) -> T:
-        """Call `exchange(*args, on_sent)`, which sends a request of `size` items."""
+    async def make(self, exchange: Callable[..., T], *args: Any) -> T:
         if is_uwsgi_master():
-            return exchange(*args, lambda: None)
+            return exchange(*args)
         started = time.monotonic()
         try:
-            return await self._threads.ask_server(size, exchange, *args)
+            return await self._threads.run(exchange, *args)
         except asyncio.CancelledError:
             if time.monotonic() - started > _SILENCE:
                 self._on_silence()

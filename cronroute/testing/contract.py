@@ -140,21 +140,9 @@ class StoreContract:
 
     @_test
     async def test_keys_and_values_are_data(self, store: Store) -> None:
-        texts = [
-            "",
-            " ",
-            "0",
-            "007",
-            "1e3",
-            "null",
-            "false",
-            "[]",
-            '{"a": "\\u0041"}',
-            "'; --",
-            "%",
-        ]
-        texts += ["*", "{a}", "$.a", "__proto__", "".join(_NAME_CHARACTERS), "x" * 5000 + "a"]
-        texts += ["x" * 5000 + "b"]
+        texts = ["", " ", "0", "007", "1e3", "null", "false", "[]", '{"a": "\\u0041"}', "'; --"]
+        texts += ["%", "*", "{a}", "$.a", "__proto__", "".join(_NAME_CHARACTERS)]
+        texts += ["x" * 5000 + "a", "x" * 5000 + "b"]
         rows = {f"f{text}/n{text}": text for text in texts}
         rows["long/value"] = string.printable * 1000
         _same(

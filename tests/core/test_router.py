@@ -106,15 +106,15 @@ async def test_one_tick_runs_joined_tasks_of_different_expressions():
 
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.lists(schedules(), min_size=1, max_size=6), awkward_instants())
-def test_the_index_finds_exactly_what_is_due(found, moment):
+def test_the_router_finds_exactly_what_is_due(found, moment):
     handler = handler_of({"gone": "7 7 * * *", "t0": found[0]})
-    index = handler._registry.router.index
+    router = handler._registry.router
     handler.remove("gone")
     for n, schedule in enumerate(found[1:], 1):
         handler.add(f"t{n}", Task(noop, schedule))
     for schedule in found:
         instant = schedule.next_timestamp(int(moment.timestamp()) - 1) or 0
-        due = {name for bucket in index.due(instant) for name in bucket.nodes}
+        due = {name for bucket in router._due(instant) for name in bucket.nodes}
         assert due == {f"t{n}" for n, s in enumerate(found) if s.matches_timestamp(instant)}
 
 

@@ -1,4 +1,3 @@
-import asyncio
 import threading
 from concurrent.futures import wait
 
@@ -77,13 +76,3 @@ def test_a_call_tells_each_listener_once_however_it_ends(caplog):
     running.add_done_callback(heard.append)
     assert heard == [waiting, running, failing, running]
     assert len(caplog.records) == 3
-
-
-def test_a_large_request_that_is_never_sent_holds_the_loop_up_only_for_a_moment():
-    release = threading.Event()
-
-    async def main():
-        asyncio.get_running_loop().call_soon(release.set)
-        return await Threads().ask_server(1000, lambda on_sent: release.wait(60))
-
-    assert asyncio.run(main())

@@ -299,7 +299,7 @@ def test_only_a_session_of_its_own_keeps_prepared_statements(postgres):
     def prepared_by(store):
         add(store, 2)
         count = "SELECT json_build_array(count(*)) FROM pg_prepared_statements"
-        return asyncio.run(store._run(count, 1))[0]
+        return asyncio.run(store._run(count))[0]
 
     with (
         pgbouncer(postgres, "default_pool_size=1") as bouncer,

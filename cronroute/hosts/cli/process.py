@@ -16,8 +16,7 @@ from typing import Any
 from cronroute import StoreUnavailable
 from cronroute.hosts.cli import output
 from cronroute.hosts.cli.loading import App, load_app
-from cronroute.runtime.exit_hooks import run_exit_hooks
-from cronroute.runtime.late_runs import wait_for_late_runs
+from cronroute.runtime.process import run_exit_hooks, wait_for_late_runs
 from cronroute.runtime.tasks import call_on
 from cronroute.runtime.threads import Threads
 

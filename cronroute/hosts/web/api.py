@@ -12,7 +12,7 @@ from cronroute import InvalidCron, Schedule, Tick, ValidationError, parse_cron
 from cronroute.hosts.as_json import iso
 from cronroute.hosts.overview import view_of
 from cronroute.hosts.web import vercel
-from cronroute.hosts.web.arguments import Arguments, as_client_error, read_moment, task_named
+from cronroute.hosts.web.arguments import Arguments, read_moment, task_named
 from cronroute.hosts.web.messages import reply
 from cronroute.hosts.web.rendering import moment
 from cronroute.hosts.web.site import Site
@@ -25,9 +25,8 @@ SCHEDULE_FILTERS = ("task", "prefix", "failing", "cursor", "limit")
 
 async def tick(site: Site, request: Request) -> Response:
     """`/tick`: run the tasks that are due, and reply with their runs."""
-    with as_client_error():
-        calls = [site.handler(each, site.env) for each in _read_ticks(site, request)]
-        reports = await asyncio.gather(*map(site.run, calls))
+    calls = [site.handler(each, site.env) for each in _read_ticks(site, request)]
+    reports = await asyncio.gather(*map(site.run, calls))
     return site.reply_with_runs([run for report in reports for run in report.all_runs()])
 
 
@@ -61,11 +60,10 @@ async def tasks(site: Site, request: Request) -> Response:
     """`/tasks`: list the tasks, with each one's next and latest run. `limit` gives one page."""
     arguments, handler = Arguments(request.query_params), site.handler
     names, cursor = list(handler.tasks), None
-    with as_client_error():
-        if after := arguments.text("cursor"):
-            names = names[names.index(handler.view.task(after).name) + 1 :]
-        if len(names) > (limit := arguments.limit(default=len(names))):
-            names, cursor = names[:limit], names[limit - 1]
+    if after := arguments.text("cursor"):
+        names = names[names.index(handler.view.task(after).name) + 1 :]
+    if len(names) > (limit := arguments.limit(default=len(names))):
+        names, cursor = names[:limit], names[limit - 1]
     nodes = [handler.view.task(name) for name in names]
     latest = {} if handler.store is None else await handler.latest_runs(names, env=site.env)
     now = datetime.fromtimestamp(clock().time(), UTC)
@@ -75,43 +73,39 @@ async def tasks(site: Site, request: Request) -> Response:
 
 async def runs(site: Site, request: Request) -> Response:
     """`/runs`: list one page of history, newest first."""
-    site.require_store()
-    with as_client_error():
-        arguments = Arguments(request.query_params, RUN_FILTERS)
-        limit = arguments.limit()
-        found = await site.handler.history(
-            arguments.text("task"),
-            schedule_id=arguments.text("schedule_id"),
-            status=(arguments.text("status") or "").lower() or None,
-            source=arguments.text("source"),
-            since=read_moment(arguments.text("since"), "since"),
-            until=read_moment(arguments.text("until"), "until"),
-            before=arguments.text("cursor"),
-            limit=limit + 1,
-            env=site.env,
-        )
+    arguments = Arguments(request.query_params, RUN_FILTERS)
+    limit = arguments.limit()
+    found = await site.handler.history(
+        arguments.text("task"),
+        schedule_id=arguments.text("schedule_id"),
+        status=(arguments.text("status") or "").lower() or None,
+        source=arguments.text("source"),
+        since=read_moment(arguments.text("since"), "since"),
+        until=read_moment(arguments.text("until"), "until"),
+        before=arguments.text("cursor"),
+        limit=limit + 1,
+        env=site.env,
+    )
     cursor = found[limit - 1].cursor if len(found) > limit else None
     return reply({"runs": [site.as_json.run(run) for run in found[:limit]], "next_cursor": cursor})
 
 
 async def schedules(site: Site, request: Request) -> Response:
     """`/schedules`: list one page of a task's stored schedules, in the order of their ids."""
-    site.require_store()
-    with as_client_error():
-        arguments = Arguments(request.query_params, SCHEDULE_FILTERS)
-        name = request.path_params.get("task_name", arguments.text("task"))
-        # A task that has left the code may still have schedules.
-        if name not in await site.handler.schedules.tasks(env=site.env):
-            name = task_named(site, request, name)
-        limit = arguments.limit()
-        found = await site.handler.schedules.list(
-            name,
-            after=arguments.text("cursor"),
-            prefix=arguments.text("prefix") or "",
-            failing=arguments.flag("failing"),
-            limit=limit + 1,
-            env=site.env,
-        )
+    arguments = Arguments(request.query_params, SCHEDULE_FILTERS)
+    name = request.path_params.get("task_name", arguments.text("task"))
+    # A task that has left the code may still have schedules.
+    if name not in await site.handler.schedules.tasks(env=site.env):
+        name = task_named(site, request, name)
+    limit = arguments.limit()
+    found = await site.handler.schedules.list(
+        name,
+        after=arguments.text("cursor"),
+        prefix=arguments.text("prefix") or "",
+        failing=arguments.flag("failing"),
+        limit=limit + 1,
+        env=site.env,
+    )
     listed = [
         site.as_json.schedule(replace(each, problems=tuple(site.problems_of(each))))
         for each in found[:limit]
@@ -122,7 +116,6 @@ async def schedules(site: Site, request: Request) -> Response:
 
 async def health(site: Site, request: Request) -> Response:
     """`/health`: reply 200 if nothing is failing, stuck or overdue, and else 503."""
-    site.require_store()
     checked_at = datetime.fromtimestamp(clock().time(), UTC)
     if name := request.query_params.get("task"):
         asked = [task_named(site, request, name)]
@@ -136,25 +129,24 @@ async def health(site: Site, request: Request) -> Response:
 async def explain(site: Site, request: Request) -> Response:
     """`/explain`: describe an expression, and give its next three runs or why it has none."""
     arguments = Arguments(request.query_params)
-    with as_client_error():
-        try:
-            schedule = parse_cron(
-                arguments.text("cron") or "",
-                timezone=arguments.zone(),
-                dialect=arguments.text("dialect") or "standard",
-                seed=arguments.text("seed"),
-            )
-        except InvalidCron as error:
-            return _refusal(site, error)
-        now = Tick().at.astimezone(site.handler.timezone)
-        instants = list(islice(schedule.iter(now), 3))
-        return reply(
-            {
-                "description": schedule.describe(),
-                "next_runs": list(map(iso, instants)),
-                "note": None if instants else _why_no_runs(schedule, now),
-            }
+    try:
+        schedule = parse_cron(
+            arguments.text("cron") or "",
+            timezone=arguments.zone(),
+            dialect=arguments.text("dialect") or "standard",
+            seed=arguments.text("seed"),
         )
+    except InvalidCron as error:
+        return _refusal(site, error)
+    now = Tick().at.astimezone(site.handler.timezone)
+    instants = list(islice(schedule.iter(now), 3))
+    return reply(
+        {
+            "description": schedule.describe(),
+            "next_runs": list(map(iso, instants)),
+            "note": None if instants else _why_no_runs(schedule, now),
+        }
+    )
 
 
 def _refusal(site: Site, error: InvalidCron) -> Response:

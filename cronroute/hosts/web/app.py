@@ -16,6 +16,7 @@ from starlette.types import Lifespan
 from cronroute import CronHandler, StoreUnavailable, ValidationError
 from cronroute.hosts.web import api, controls, page, rendering
 from cronroute.hosts.web.access import Access, SignOuts
+from cronroute.hosts.web.arguments import as_client_error
 from cronroute.hosts.web.messages import reply
 from cronroute.hosts.web.secrets import Redactor, check_token
 from cronroute.hosts.web.site import Site
@@ -34,6 +35,7 @@ TASK_ROUTES: list[tuple[str, list[str], View]] = [
     ("backfill", ["GET", "POST"], controls.backfill),
     ("schedules", ["GET"], api.schedules),
 ]
+NEED_NO_STORE = (api.tick, api.tasks, api.explain, controls.fire)
 HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
@@ -157,10 +159,14 @@ def _route(
                 " If the app is mounted, give the lifespan to the outer app."
             )
         try:
-            if check:
-                await check(request)
-                site.validate()
-            return _with_headers(await view(site, request))
+            if check is None:
+                return _with_headers(await view(site, request))
+            await check(request)
+            site.validate()
+            if view not in NEED_NO_STORE:
+                site.require_store()
+            with as_client_error():
+                return _with_headers(await view(site, request))
         except HTTPException:
             raise
         except ClientDisconnect:

@@ -3,18 +3,16 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from datetime import datetime, tzinfo
-from typing import Any
+from collections.abc import AsyncIterator, Callable
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from cronroute import CronrouteError, Run, Status
-from cronroute.hosts.as_json import iso
+from cronroute.hosts.as_json import Json, iso
 from cronroute.hosts.overview import WENT_WRONG
-from cronroute.hosts.web.arguments import Arguments, as_client_error, task_named
+from cronroute.hosts.web.arguments import Arguments, task_named
 from cronroute.hosts.web.messages import parse_json, read_body, reply
 from cronroute.hosts.web.site import Site
 
@@ -22,38 +20,32 @@ JSON_LINES = "application/x-ndjson"
 KEEP_ALIVE_SECONDS = 10  # a proxy closes a connection that is silent for long
 PREVIEW_SIZE = 1000
 
-OnProgress = Callable[[Run, int, int], object]
 
 log = logging.getLogger("cronroute")
 
 
 async def fire(site: Site, request: Request) -> Response:
     """`/fire`: run a task now, with the JSON body as its payload."""
-    with as_client_error():
-        query = Arguments(request.query_params, ("task", "upstream", "schedule_id"))
-        name = task_named(site, request, query.text("task"))
-        upstream, schedule_id = query.flag("upstream"), query.text("schedule_id")
-        if schedule_id is not None:
-            site.require_store()
-        body = await read_body(request, site.max_body)
-        payload = parse_json(body, strict=True) if body.strip() else None
-        await site.refuse_repeat(request, "fire", name)
-        report = await site.run(
-            site.handler.fire(
-                name, payload, env=site.env, upstream=upstream, schedule_id=schedule_id
-            )
-        )
+    query = Arguments(request.query_params, ("task", "upstream", "schedule_id"))
+    name = task_named(site, request, query.text("task"))
+    upstream, schedule_id = query.flag("upstream"), query.text("schedule_id")
+    if schedule_id is not None:
+        site.require_store()
+    body = await read_body(request, site.max_body)
+    payload = parse_json(body, strict=True) if body.strip() else None
+    await site.refuse_repeat(request, "fire", name)
+    report = await site.run(
+        site.handler.fire(name, payload, env=site.env, upstream=upstream, schedule_id=schedule_id)
+    )
     was_busy = report.deferred and report[name].status is Status.SKIPPED
     return site.reply_with_runs(report.all_runs(), 409 if was_busy else 200)
 
 
 async def cancel(site: Site, request: Request) -> Response:
     """`/cancel`: ask a task's runs to stop, and reply at once with those that were asked."""
-    site.require_store()
-    with as_client_error():
-        name, arguments = await Arguments.for_task(site, request, "schedule_id")
-        schedule_id = arguments.text("schedule_id")
-        asked = await site.handler.cancel(name, schedule_id=schedule_id, env=site.env)
+    name, arguments = await Arguments.for_task(site, request, "schedule_id")
+    schedule_id = arguments.text("schedule_id")
+    asked = await site.handler.cancel(name, schedule_id=schedule_id, env=site.env)
     if not asked:
         whose = "of its own" if schedule_id is None else f"for {schedule_id!r}"
         raise HTTPException(409, f"{name!r} has no run {whose} that is running or waiting.")
@@ -62,120 +54,91 @@ async def cancel(site: Site, request: Request) -> Response:
 
 async def pause(site: Site, request: Request) -> Response:
     """`/pause`: pause a task, or one of its stored schedules."""
-    site.require_store()
-    with as_client_error():
-        name, arguments = await Arguments.for_task(site, request, "reason", "schedule_id")
-        reason, schedule_id = arguments.text("reason"), arguments.text("schedule_id")
-        await site.handler.pause(name, reason, schedule_id=schedule_id, env=site.env)
+    name, arguments = await Arguments.for_task(site, request, "reason", "schedule_id")
+    reason, schedule_id = arguments.text("reason"), arguments.text("schedule_id")
+    await site.handler.pause(name, reason, schedule_id=schedule_id, env=site.env)
     return reply({"ok": True})
 
 
 async def resume(site: Site, request: Request) -> Response:
     """`/resume`: undo a pause."""
-    site.require_store()
-    with as_client_error():
-        name, arguments = await Arguments.for_task(site, request, "schedule_id")
-        await site.handler.resume(name, schedule_id=arguments.text("schedule_id"), env=site.env)
+    name, arguments = await Arguments.for_task(site, request, "schedule_id")
+    await site.handler.resume(name, schedule_id=arguments.text("schedule_id"), env=site.env)
     return reply({"ok": True})
 
 
 async def rerun(site: Site, request: Request) -> Response:
     """`/rerun`: run one past instant of a task again."""
-    site.require_store()
-    with as_client_error():
-        name, arguments = await Arguments.for_task(
-            site, request, "at", "timezone", "upstream", "schedule_id"
-        )
-        at, upstream = arguments.moment("at"), arguments.flag("upstream")
-        schedule_id = arguments.text("schedule_id")
-        await site.refuse_repeat(request, "rerun", name)
-        report = await site.run(
-            site.handler.rerun(name, at, upstream=upstream, schedule_id=schedule_id, env=site.env)
-        )
+    name, arguments = await Arguments.for_task(
+        site, request, "at", "timezone", "upstream", "schedule_id"
+    )
+    at, upstream = arguments.moment("at"), arguments.flag("upstream")
+    schedule_id = arguments.text("schedule_id")
+    await site.refuse_repeat(request, "rerun", name)
+    report = await site.run(
+        site.handler.rerun(name, at, upstream=upstream, schedule_id=schedule_id, env=site.env)
+    )
     return site.reply_with_runs(report.all_runs())
 
 
 async def backfill(site: Site, request: Request) -> Response:
     """`/backfill`: GET lists a range's instants that have no success, and POST runs them."""
-    site.require_store()
-    with as_client_error():
-        name, arguments = await Arguments.for_task(
-            site, request, "start", "end", "timezone", "upstream"
-        )
-        start, end = arguments.moment("start"), arguments.moment("end")
-        upstream = arguments.flag("upstream")
-        zone = arguments.zone() or site.handler.view.task(name).timezone
-        plan = await site.handler.plan_backfill(name, start, end, env=site.env)
-        if request.method == "GET":
-            shown = [at.astimezone(zone) for at in plan[:PREVIEW_SIZE]]
-            return reply({"total": len(plan), "instants": list(map(iso, shown))})
-        await site.refuse_repeat(request, "backfill", name)
-
-        def begin(on_progress: OnProgress) -> asyncio.Task[list[Run]]:
-            work = _backfill(site, name, start, end, upstream, on_progress)
-            return site.track(asyncio.create_task(work))
-
-        if JSON_LINES in request.headers.get("accept", ""):
-            return _stream_progress(site, begin, len(plan), zone)
-        runs = await asyncio.shield(begin(lambda run, done, total: None))
-    return site.reply_with_runs(runs)
-
-
-async def _backfill(
-    site: Site, name: str, start: datetime, end: datetime, upstream: bool, tell: OnProgress
-) -> list[Run]:
+    name, arguments = await Arguments.for_task(
+        site, request, "start", "end", "timezone", "upstream"
+    )
+    start, end = arguments.moment("start"), arguments.moment("end")
+    upstream = arguments.flag("upstream")
+    zone = arguments.zone() or site.handler.view.task(name).timezone
+    plan = await site.handler.plan_backfill(name, start, end, env=site.env)
+    if request.method == "GET":
+        shown = [at.astimezone(zone) for at in plan[:PREVIEW_SIZE]]
+        return reply({"total": len(plan), "instants": list(map(iso, shown))})
+    await site.refuse_repeat(request, "backfill", name)
+    progress: asyncio.Queue[Json] = asyncio.Queue()
     has_progress = False  # if not, what the page shows may belong to another backfill
+
+    def listed(run: Run) -> Json:
+        return site.as_json.run(run) | {"local_time": iso(run.scheduled_at.astimezone(zone))}
 
     def on_progress(run: Run, done: int, total: int) -> None:
         nonlocal has_progress
         has_progress, site.backfills[name] = True, (done, total)
-        tell(run, done, total)
+        progress.put_nowait({"done": done, "total": total, "run": listed(run)})
 
-    try:
-        return await site.handler.backfill(
-            name, start, end, upstream=upstream, on_progress=on_progress, env=site.env
-        )
-    finally:
+    def on_end(work: asyncio.Task[list[Run]]) -> None:
         if has_progress:
             site.backfills.pop(name, None)
+        if is_streamed:
+            progress.put_nowait(_last_line(site, work, listed))
+
+    is_streamed = JSON_LINES in request.headers.get("accept", "")
+    call = site.handler.backfill(
+        name, start, end, upstream=upstream, on_progress=on_progress, env=site.env
+    )
+    (work := site.track(asyncio.create_task(call))).add_done_callback(on_end)
+    if not is_streamed:
+        return site.reply_with_runs(await asyncio.shield(work))
+    lines = _lines({"done": 0, "total": len(plan)}, progress)
+    return StreamingResponse(lines, headers={"X-Accel-Buffering": "no"}, media_type=JSON_LINES)
 
 
-def _stream_progress(
-    site: Site,
-    begin: Callable[[OnProgress], asyncio.Task[list[Run]]],
-    planned: int,
-    zone: tzinfo,
-) -> Response:
-    """Reply with a line of JSON for each run as it ends, and a last one with `ok` or `error`."""
-    pending: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+def _last_line(site: Site, work: asyncio.Task[list[Run]], listed: Callable[[Run], Json]) -> Json:
+    try:
+        failed = [listed(run) for run in work.result() if run.status in WENT_WRONG]
+        return {"ok": not failed, "failures": failed}
+    except CronrouteError as error:
+        return {"error": site.redact(str(error))}
+    except (Exception, asyncio.CancelledError):
+        log.exception("a backfill stopped")
+        return {"error": "The backfill stopped. The server's log says why."}
 
-    def listed(run: Run) -> dict[str, Any]:
-        return site.as_json.run(run) | {"local_time": iso(run.scheduled_at.astimezone(zone))}
 
-    def on_progress(run: Run, done: int, total: int) -> None:
-        pending.put_nowait({"done": done, "total": total, "run": listed(run)})
-
-    async def finish(work: Awaitable[list[Run]]) -> None:
-        last_line: dict[str, Any] = {"error": "The backfill stopped. The server's log says why."}
-        try:
-            failed = [listed(run) for run in await work if run.status in WENT_WRONG]
-            last_line = {"ok": not failed, "failures": failed}
-        except CronrouteError as error:
-            last_line = {"error": site.redact(str(error))}
-        except Exception:
-            log.exception("a backfill stopped")
-        finally:
-            pending.put_nowait(last_line)
-
-    async def lines() -> AsyncIterator[str]:
-        line: dict[str, Any] = {"done": 0, "total": planned}
-        while "done" in line:
-            yield json.dumps(line) + "\n"
-            try:
-                line = await asyncio.wait_for(pending.get(), KEEP_ALIVE_SECONDS)
-            except TimeoutError:
-                line.pop("run", None)
+async def _lines(line: Json, later: asyncio.Queue[Json]) -> AsyncIterator[str]:
+    """A line for each run as it ends, and a last one with `ok` or `error`."""
+    while "done" in line:
         yield json.dumps(line) + "\n"
-
-    site.track(asyncio.create_task(finish(begin(on_progress))))
-    return StreamingResponse(lines(), headers={"X-Accel-Buffering": "no"}, media_type=JSON_LINES)
+        try:
+            line = await asyncio.wait_for(later.get(), KEEP_ALIVE_SECONDS)
+        except TimeoutError:
+            line.pop("run", None)
+    yield json.dumps(line) + "\n"

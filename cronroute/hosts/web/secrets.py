@@ -10,8 +10,7 @@ from dataclasses import replace
 from urllib.parse import quote, quote_plus
 
 from cronroute import RecordedError, Run, ValidationError
-from cronroute.runtime.failures import LONGEST_REASON
-from cronroute.runtime.secrets import HIDDEN, redactors
+from cronroute.runtime.failures import HIDDEN, LONGEST_REASON, redactors
 
 SHORTEST_TOKEN = 16
 SHORT_SECRET = 8  # a shorter one is hidden only as a whole word, or ordinary text would be too

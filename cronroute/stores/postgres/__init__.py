@@ -1,11 +1,11 @@
 """A store in one PostgreSQL table."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
 from typing import Any
 
 from cronroute.errors import MissingDependency, StoreUnavailable, ValidationError
 from cronroute.runtime.arguments import count
+from cronroute.runtime.text import to_json
 from cronroute.stores.postgres import queries
 from cronroute.stores.postgres.app_connection import AppConnections
 from cronroute.stores.protocol import DEFAULT_KEEP, Change, Scan
@@ -58,6 +58,7 @@ class PostgresStore:
             ) from error
         self._database = Database(url_or_pool)
         self._requests = Requests(_CONNECTIONS, self._database.reconnect)
+        self._app_connections = AppConnections(repr(self), self._run_on_table)
 
     def __repr__(self) -> str:
         return f"PostgresStore({self._database.settings.name!r}, namespace={self.namespace!r})"
@@ -78,14 +79,14 @@ class PostgresStore:
         """Return the value of each of `keys`, or None. See `Store.read`."""
         if not keys:
             return []
-        values = await self._run(queries.READ, len(keys), keys=queries.text_array(keys))
+        values = await self._run(queries.READ, keys=queries.text_array(keys))
         return values or [None] * len(keys)
 
     async def scan(self, scans: Sequence[Scan]) -> list[list[tuple[str, str]]]:
         """Return the rows that each of `scans` asks for. See `Store.scan`."""
         if not scans:
             return []
-        pages = await self._run(queries.SCAN, len(scans), **queries.scan_arguments(scans))
+        pages = await self._run(queries.SCAN, **queries.scan_arguments(scans))
         return [list(map(tuple, page)) for page in pages or [[]] * len(scans)]
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
@@ -93,13 +94,9 @@ class PostgresStore:
         made = [True] * len(changes)
         undecided = {number: each for number, each in enumerate(changes) if each.expect or each.put}
         while undecided:
-            answer = await self._run(
-                queries.WRITE, len(undecided), **queries.write_arguments(undecided)
+            refused, overtaken = await self._run_on_table(
+                queries.WRITE, **queries.write_arguments(undecided)
             )
-            if answer is None:
-                await self._run(queries.CREATE, 1)
-                continue
-            refused, overtaken = answer
             for number in refused:
                 made[number] = False
             undecided = {number: changes[number] for number in overtaken}
@@ -117,16 +114,22 @@ class PostgresStore:
         Raises:
             ValidationError: `connection` is to another database, or isn't a connection.
         """
-        await self._app_connections.insert(connection, rows)
+        items = to_json([(self._prefix, key, value) for key, value in rows])
+        if connection is None:
+            await self._run_on_table(queries.INSERT, items=items)
+        else:
+            await self._app_connections.insert(connection, items)
 
-    @cached_property
-    def _app_connections(self) -> AppConnections:
-        return AppConnections(repr(self), self._prefix, partial(self._run, size=1))
+    async def _run_on_table(self, query: str, **arguments: str) -> list[Any]:
+        """Return the answer of a query that needs the table, which it creates if it must."""
+        while (answer := await self._run(query, **arguments)) is None:
+            await self._run(queries.CREATE)
+        return answer
 
-    async def _run(self, query: str, size: int, **arguments: str) -> list[Any] | None:
+    async def _run(self, query: str, **arguments: str) -> list[Any] | None:
         """Return the query's answer, or None if the table is yet to be created."""
         arguments["prefix"] = self._prefix
-        answer = await self._requests.make(size, self._database.run, query, arguments)
+        answer = await self._requests.make(self._database.run, query, arguments)
         if answer is None and not self._create:
             raise StoreUnavailable(
                 f"PostgreSQL at {self._database.settings.name} has no table `cronroute`, and the"

@@ -19,7 +19,6 @@ from cronroute.errors import StoreUnavailable
 from cronroute.stores.postgres.queries import PREPARED, SET_UP_SESSION
 from cronroute.stores.postgres.settings import Settings
 from cronroute.stores.protocol import CALL_LIMIT
-from cronroute.stores.server import OnSent
 
 _REPLY_LIMIT = CALL_LIMIT - 0.5
 _POOL_LIMIT = CALL_LIMIT - 2
@@ -53,12 +52,12 @@ class Database:
         self._users_pool.pop(os.getpid(), None)
         self.close()
 
-    def run(self, query: str, arguments: dict[str, str], on_sent: OnSent) -> list[Any] | None:
+    def run(self, query: str, arguments: dict[str, str]) -> list[Any] | None:
         """Return the JSON that the query selects, or None if its table doesn't exist."""
         try:
             connection, give_back = self._working_connection()
             try:
-                return self._ask(connection, query, arguments, on_sent)
+                return self._ask(connection, query, arguments)
             except BaseException:
                 connection.close()  # it may be in mid-query, or to a primary that was demoted
                 raise
@@ -73,13 +72,13 @@ class Database:
         raise StoreUnavailable(f"Can't use PostgreSQL at {self.settings.name}. {problem}")
 
     def _ask(
-        self, connection: Connection[Any], query: str, arguments: dict[str, str], on_sent: OnSent
+        self, connection: Connection[Any], query: str, arguments: dict[str, str]
     ) -> list[Any] | None:
         prepared, text = self._prepared.get(connection), query
         if prepared is not None and query in PREPARED:
             text = PREPARED[query].later if query in prepared else PREPARED[query].first_time
         message = _bind(connection.pgconn, text, arguments)
-        answer = _answer(_exchange(connection.pgconn, message, _REPLY_LIMIT, on_sent))
+        answer = _answer(_exchange(connection.pgconn, message, _REPLY_LIMIT))
         if prepared is not None and answer is not None:
             prepared.add(query)
         return answer
@@ -90,14 +89,11 @@ class Database:
         try:
             message = _bind(connection.pgconn, SET_UP_SESSION, arguments)
             # A pooler may connect to the server only now, so this gets the time for connecting.
-            is_own_session = _answer(
-                _exchange(connection.pgconn, message, self.settings.call_limit)
-            )
+            if _answer(_exchange(connection.pgconn, message, self.settings.call_limit)):
+                self._prepared[connection] = set()  # the session is its own
         except BaseException:
             connection.close()
             raise
-        if is_own_session:
-            self._prepared[connection] = set()
         return connection
 
     def _working_connection(self) -> tuple[Connection[Any], Callable[[Connection[Any]], None]]:
@@ -139,9 +135,7 @@ def _bind(connection: PGconn, query: str, arguments: dict[str, str]) -> bytes:
     }
 
 
-def _exchange(
-    connection: PGconn, message: bytes, seconds: float, on_sent: OnSent = lambda: None
-) -> list[PGresult]:
+def _exchange(connection: PGconn, message: bytes, seconds: float) -> list[PGresult]:
     """Send a message and collect its results.
 
     A cursor would wait for ever on a server that has gone silent, and would open a transaction of
@@ -157,7 +151,6 @@ def _exchange(
     connection.send_query(message)
     while connection.flush():
         wait_for(selectors.EVENT_READ | selectors.EVENT_WRITE)
-    on_sent()
     results: list[PGresult] = []
     while True:
         while connection.is_busy():

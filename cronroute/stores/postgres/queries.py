@@ -168,6 +168,24 @@ DELETE FROM cronroute WHERE ctid = ANY (current_setting('cronroute.unwanted')::t
 ));
 """
 
+# The server's clock orders the calls. The process id keeps simultaneous ones apart.
+_SUFFIX = """
+    lpad(to_hex((date_part('epoch', clock_timestamp()) * 1e6)::bigint), 14, '0')
+    || lpad(to_hex(pg_backend_pid()), 8, '0') || lpad(to_hex(number), 8, '0')
+"""
+
+# Each item is [the namespace's prefix, the start of the key, the value].
+NEW_ROWS = f"""
+(key, key_digest, key_rest, value)
+SELECT {_primary_key("name") % {"prefix": "prefix"}},
+    {_if_long("name", f"substr(name, {_INDEXED + 1})")}, value
+FROM (
+    SELECT item->>0 AS prefix, (item->>1) || {_SUFFIX} AS name, item->>2 AS value
+    FROM json_array_elements($1::text::json) WITH ORDINALITY AS items (item, number)
+) AS new
+"""
+
+INSERT = f"INSERT INTO cronroute {NEW_ROWS.replace('$1', '%(items)s')};"
 READ = _SETTINGS + _READ
 SCAN = _SETTINGS + _SCAN
 WRITE = _SETTINGS + _CHECK_AND_PUT + _DELETE
@@ -180,21 +198,22 @@ class Prepared(NamedTuple):
     later: str
 
 
-def _prepared(**statements: str) -> Prepared:
+def _prepared(settings: str, **statements: str) -> Prepared:
     preparations, calls = "", ""
     for name, statement in statements.items():
         arguments = list(dict.fromkeys(re.findall(r"%\((\w+)\)s", statement)))
         numbered = statement % {argument: f"${n}" for n, argument in enumerate(arguments, 1)}
         preparations += f"PREPARE {name} AS {numbered}"
         calls += f"EXECUTE {name} ({', '.join(f'%({argument})s' for argument in arguments)});"
-    return Prepared(_SETTINGS + preparations + calls, _SETTINGS + calls)
+    return Prepared(settings + preparations + calls, settings + calls)
 
 
 # Parsing and planning would be four fifths of the server's work for a small write.
 PREPARED = {
-    READ: _prepared(cronroute_read=_READ),
-    SCAN: _prepared(cronroute_scan=_SCAN),
-    WRITE: _prepared(cronroute_put=_CHECK_AND_PUT, cronroute_delete=_DELETE),
+    INSERT: _prepared("", cronroute_insert=INSERT),
+    READ: _prepared(_SETTINGS, cronroute_read=_READ),
+    SCAN: _prepared(_SETTINGS, cronroute_scan=_SCAN),
+    WRITE: _prepared(_SETTINGS, cronroute_put=_CHECK_AND_PUT, cronroute_delete=_DELETE),
 }
 
 

@@ -18,7 +18,7 @@ from redis.retry import Retry
 
 from cronroute.errors import StoreUnavailable
 from cronroute.stores.protocol import CALL_LIMIT
-from cronroute.stores.server import OnSent, call_limit_for
+from cronroute.stores.server import call_limit_for
 
 Address = tuple[str, int]
 Settings = dict[str, Any]
@@ -75,13 +75,13 @@ class Link:
         elif pool:
             pool.disconnect(inuse_connections=False)
 
-    def run(self, script: str, arguments: list[Any], writes: bool, on_sent: OnSent) -> bytes:
+    def run(self, script: str, arguments: list[Any], writes: bool) -> bytes:
         """Run a script. `arguments` are those of EVAL: the number of keys, the keys, the rest."""
         try:
             try:
-                return self._run(script, arguments, writes, on_sent)
+                return self._run(script, arguments, writes)
             except (MovedError, ReadOnlyError):  # the wrong node, which did nothing
-                return self._run(script, arguments, writes, on_sent)
+                return self._run(script, arguments, writes)
         except (redis.RedisError, redis.exceptions.RedisClusterException, OSError) as error:
             # What this machine says of a socket holds no password, even if it happens to match one.
             secrets = [] if isinstance(error.__context__, OSError) else self._secrets
@@ -89,7 +89,7 @@ class Link:
         # Raised out here so that the first error, with its full text, isn't attached.
         raise StoreUnavailable(f"Can't use Redis at {self.name}. {problem}")
 
-    def _run(self, script: str, arguments: list[Any], writes: bool, on_sent: OnSent) -> bytes:
+    def _run(self, script: str, arguments: list[Any], writes: bool) -> bytes:
         pool = self._pool = self._pool or self._find(arguments[1])
         connection = None
         try:
@@ -97,9 +97,7 @@ class Link:
             if writes:
                 self._before_write(connection)
             try:
-                reply: bytes = _ask(
-                    connection, "EVALSHA", _sha(script), *arguments, on_sent=on_sent
-                )
+                reply: bytes = _ask(connection, "EVALSHA", _sha(script), *arguments)
             except NoScriptError:
                 reply = _ask(connection, "EVAL", script, *arguments)
             if writes:
@@ -260,9 +258,8 @@ def _without_secrets(message: str, secrets: list[Any]) -> str:
     return message
 
 
-def _ask(connection: Any, *command: object, on_sent: OnSent = lambda: None) -> Any:
+def _ask(connection: Any, *command: object) -> Any:
     connection.send_command(*command)
-    on_sent()
     # A user's own client may have no time limit.
     if not connection.socket_timeout and not connection.can_read(timeout=_REPLY_LIMIT):
         raise redis.TimeoutError("No reply came.")

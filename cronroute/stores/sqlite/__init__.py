@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from cronroute.errors import ValidationError
 from cronroute.runtime.arguments import count
 from cronroute.runtime.clock import HAS_THREADS
-from cronroute.runtime.forks import is_uwsgi_master
+from cronroute.runtime.process import is_uwsgi_master
 from cronroute.runtime.threads import Threads
 from cronroute.stores.protocol import DEFAULT_KEEP, Change
 from cronroute.stores.sql import Rows, SQLStore, Statement

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cronroute.errors import StoreUnavailable
-from cronroute.runtime.forks import after_fork
+from cronroute.runtime.process import after_fork
 from cronroute.stores.protocol import CALL_LIMIT, Change
 from cronroute.stores.sql import Rows, Statement
 from cronroute.stores.sqlite import tables
