@@ -39,6 +39,7 @@ class Cursor(NamedTuple):
         return Cursor(int(seen), int(claimed), int(floor), int(kept), schedule, gaps)
 
     @property
+    @lru_cache(256)
     def head(self) -> str:
         return f"{self.seen} {self.claimed} {self.floor} {self.kept} {self.schedule}"
 

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from cronroute.core.node import Node
@@ -66,18 +67,19 @@ class Block(NamedTuple):
         return self.key != self.series.rows.lease
 
 
+@dataclass(slots=True)
 class Attempt:
     """What one attempt of the step has come to."""
 
     answers: tuple[Answer, ...] = ()
     claim: Claim | None = None
     written: tuple[str, str] | None = None  # a record that shows whether the change was made
-    lacks_room = False
+    lacks_room: bool = False
     block: Block | None = None
-    retry_at = math.inf  # when a run that was handed over is to resume
-    has_more_now = False
-    has_more_afterwards = False  # once its claim has ended
-    is_busy_elsewhere = False
+    retry_at: float = math.inf  # when a run that was handed over is to resume
+    has_more_now: bool = False
+    has_more_afterwards: bool = False  # once its claim has ended
+    is_busy_elsewhere: bool = False
 
 
 class Claiming(ABC):
@@ -116,6 +118,7 @@ class Claiming(ABC):
         for series in family.values():
             if series.cursor.kept > series.keep:
                 yield from series.trim(change)
+        del self._family  # a page of them would keep the garbage collector busy
 
     def conclude(self, is_committed: bool) -> None:
         """Drop the claims of its other attempts. After a failure, any may have been made."""
