@@ -48,8 +48,7 @@ class Dispatcher:
         return self.store is not None or bool(self.router.graph.locked)
 
     def prepare(self) -> None:
-        with self.router.lock:
-            self.router.graph.validate()
+        self.router.graph.validate()
         if self._needs_fleet:
             import_module("cronroute.fleet.ticks")
 

@@ -1,6 +1,6 @@
 """CronHandler: what users call. Each method only says what it does, and passes the work on.
 
-A `Registry` holds the tasks, a `Dispatcher` runs them, and the fleet's `Controls` read and steer.
+A `Graph` holds the tasks, a `Dispatcher` runs them, and the fleet's `Controls` read and steer.
 """
 
 from __future__ import annotations
@@ -14,8 +14,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
 
 from cronroute.core.context import Env, Middleware
-from cronroute.core.registry import Registry
+from cronroute.core.decorators import add_decorated
+from cronroute.core.graph import Graph
 from cronroute.core.report import Report, Run
+from cronroute.core.router import Router
+from cronroute.core.stack import check_stack
 from cronroute.core.task import Dependency, Function, Listener, Task, TaskOptions
 from cronroute.core.triggers import Event, Tick
 from cronroute.dispatch import Dispatcher
@@ -25,6 +28,7 @@ from cronroute.runtime.blocking import run_on_new_loop
 from cronroute.runtime.modules import import_tree
 from cronroute.runtime.tasks import cancel_and_wait
 from cronroute.schedule import Expression
+from cronroute.schedule.zones import resolve_zone
 from cronroute.view import HandlerView
 
 if TYPE_CHECKING:
@@ -83,8 +87,10 @@ class CronHandler(Generic[Env]):
         concurrency: int | None = None,
         on_no_match: Callable[[Tick], object] | None = None,
     ) -> None:
-        self._registry = Registry(middleware, timezone, driven_by, concurrency is not None)
-        self._dispatcher = Dispatcher(self._registry.router, concurrency, on_no_match)
+        self._graph = Graph(
+            check_stack(middleware), resolve_zone(timezone), concurrency is not None
+        )
+        self._dispatcher = Dispatcher(Router(self._graph, driven_by), concurrency, on_no_match)
         self.store = store
         if tasks:
             for pair in tasks.items() if isinstance(tasks, Mapping) else tasks:
@@ -99,12 +105,12 @@ class CronHandler(Generic[Env]):
     @property
     def tasks(self) -> Mapping[str, Task]:
         """The tasks by name, read-only. Each `schedule` has its zone."""
-        return MappingProxyType(self._registry.graph.tasks)
+        return MappingProxyType(self._graph.tasks)
 
     @property
     def timezone(self) -> tzinfo:
         """The zone of the schedules that don't name their own."""
-        return self._registry.timezone
+        return self._graph.zone
 
     @property
     def store(self) -> StoreSource | None:
@@ -149,7 +155,7 @@ class CronHandler(Generic[Env]):
             ValidationError: The name is taken, or the task can't run with the others. Before the
                 first tick or `validate()`, tasks may come in any order and those checks wait.
         """
-        self._registry.add(name, task)
+        self._graph.add(name, task)
 
     def replace(self, name: str, task: Task) -> None:
         """Swap the task with this `name` for `task` at once, so that no instant falls between.
@@ -160,7 +166,8 @@ class CronHandler(Generic[Env]):
             ValidationError: There is no such task, or the new one can't run with the others.
                 Nothing is changed.
         """
-        self._registry.replace(name, task)
+        self._graph.validate()  # `after` may name the old function
+        self._graph.replace(name, task)
 
     def remove(self, name: str) -> None:
         """Unregister the task with this `name`. Runs in progress finish, and its history stays.
@@ -168,7 +175,7 @@ class CronHandler(Generic[Env]):
         Raises:
             ValidationError: There is no such task, or another runs after it.
         """
-        self._registry.remove(name)
+        self._graph.remove(name)
 
     @overload
     def task(self, schedule: F, /) -> F: ...
@@ -205,7 +212,12 @@ class CronHandler(Generic[Env]):
         """
         if callable(schedule) and not hasattr(schedule, "build"):  # used without brackets
             return self.task(name=name, **options)(schedule)
-        return lambda fn: self._registry.decorate(fn, name, Task(fn, schedule, **options), options)
+
+        def decorate(fn: F) -> F:
+            add_decorated(self._graph, name, Task(fn, schedule, **options), options)
+            return fn
+
+        return decorate
 
     def on(
         self,
@@ -241,8 +253,9 @@ class CronHandler(Generic[Env]):
 
         def decorate(fn: F) -> F:
             new = Task(fn, **options)
-            new.listeners = (listener,)
-            return self._registry.decorate(fn, task, new, options)
+            new.listeners, new.follows = (listener,), False
+            add_decorated(self._graph, task, new, options)
+            return fn
 
         return decorate
 
@@ -279,7 +292,7 @@ class CronHandler(Generic[Env]):
         """
         from cronroute.schedule.compare import propose_triggers
 
-        schedules = (bucket.schedule for bucket in self._registry.router.graph.buckets.values())
+        schedules = (bucket.schedule for bucket in self._graph.buckets.values())
         return propose_triggers(list(dict.fromkeys(schedules)), dialect, limit)
 
     # Running them.

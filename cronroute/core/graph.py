@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from datetime import tzinfo
@@ -19,15 +20,9 @@ from cronroute.schedule import bind_schedule
 
 
 class Graph:
-    """Until `validate`, tasks come in any order. From then on each change is checked."""
+    """Any thread may change it. Until `validate`, tasks come in any order, and unchecked."""
 
-    def __init__(
-        self,
-        middleware: Sequence[Middleware],
-        zone: tzinfo,
-        is_limited: bool,
-        check_timing: Callable[[Node], None],
-    ) -> None:
+    def __init__(self, middleware: Sequence[Middleware], zone: tzinfo, is_limited: bool) -> None:
         self.nodes: dict[str, Node] = {}
         self.tasks: dict[str, Task] = {}
         self.buckets: dict[str, Bucket] = {}
@@ -35,73 +30,59 @@ class Graph:
         self.listening: dict[str, dict[str, Node]] = {}  # by the event's source
         self.locked: dict[str, Node] = {}  # those that have a lock
         self.validated = False
+        self.lock = threading.RLock()
+        self.watchers: list[Callable[[str], None]] = []  # each is told the name of what changed
         self._middleware = middleware
         self._shared_stack = Stack(middleware, ())
-        self._zone = zone
+        self.zone = zone
         self.is_limited = is_limited
-        self._check_timing = check_timing
+        self.check_timing: Callable[[Node], None] = lambda node: None
         self._names: dict[object, dict[str, None]] = {}  # by function
         self._duplicates: set[str] = set()
 
-    def bind(self, name: str, task: Task) -> Task:
-        """The task, with its schedule in its zone and seeded with its name."""
-        if task.schedule is None or (task.schedule.timezone and not task.needs_binding):
-            return task
-        bound = copy(task)
-        bound.schedule = bind_schedule(
-            task.as_given if task.needs_binding and task.as_given else task.schedule,
-            timezone=task.timezone,
-            default_zone=self._zone,
-            seed=name,
-        )
-        return bound
-
-    def add(self, name: str, task: Task, *, follows: bool) -> None:
-        node = self._new_node(check_name(name, "A task's name"), self.bind(name, task), follows)
-        if name in self.nodes:
+    def add(self, name: str, task: Task) -> None:
+        with self.lock:
+            node = self._new_node(check_name(name, "A task's name"), task)
+            if name in self.nodes:
+                if self.validated:
+                    raise _duplicate(name)
+                self._duplicates.add(name)
+                return
             if self.validated:
-                raise _duplicate(name)
-            self._duplicates.add(name)
-            return
-        if self.validated:
-            node.after = self._resolve(node)
-            if name in node.after:
-                raise _cycle([name, name])
-            self._derive(node, self.nodes)
-        self._insert(node)
-
-    def replace(self, name: str, task: Task, *, follows: bool) -> list[str]:
-        """Swap a task, and return its name and those of the tasks that run after it.
-
-        They all get new nodes, so that a refusal changes nothing and running groups keep the old.
-        """
-        self.named(name)
-        fresh = {name: self._new_node(name, self.bind(name, task), follows)}
-        if self.validated:
-            fresh[name].after = self._resolve(fresh[name])
-            for old in self.downstream(self.nodes[name])[1:]:
-                fresh[old.name] = self._new_node(old.name, old.task, old.follows)
-                fresh[old.name].after = old.after
-            order = in_order({each: node.after for each, node in fresh.items()})
-            fresh = {each: fresh[each] for each in order if each in fresh}
-            nodes = self.nodes | fresh
-            for node in fresh.values():
-                self._derive(node, nodes)
-        for each in reversed(fresh):
-            self._unindex(self.nodes[each])
-        for node in fresh.values():
+                node.after = self._resolve(node)
+                if name in node.after:
+                    raise _cycle([name, name])
+                self._derive(node, self.nodes)
             self._insert(node)
-        return list(fresh)
+
+    def replace(self, name: str, task: Task) -> None:
+        """Its dependents get new nodes too: a refusal changes nothing, and runs keep the old."""
+        with self.lock:
+            _, *later = self.downstream(self.named(name))
+            fresh = {name: self._new_node(name, task)}
+            if self.validated:
+                fresh[name].after = self._resolve(fresh[name])
+                for old in later:
+                    fresh[old.name] = self._new_node(old.name, old.task)
+                    fresh[old.name].after = old.after
+                order = in_order({each: node.after for each, node in fresh.items()})
+                fresh = {each: fresh[each] for each in order if each in fresh}
+                nodes = self.nodes | fresh
+                for node in fresh.values():
+                    self._derive(node, nodes)
+            for each in reversed(fresh):
+                self._unindex(self.nodes[each])
+            for node in fresh.values():
+                self._insert(node)
 
     def remove(self, name: str) -> None:
-        node = self.named(name)
-        if node.dependents:
-            raise ValidationError(
-                f"{name!r} can't be removed while {next(iter(node.dependents))!r} runs after it."
-            )
-        self._unindex(node)
-        del self.nodes[name], self.tasks[name]
-        self._duplicates.discard(name)
+        with self.lock:
+            if later := next(iter(self.named(name).dependents), None):
+                raise ValidationError(f"{name!r} can't be removed while {later!r} runs after it.")
+            self._unindex(self.nodes.pop(name))
+            del self.tasks[name]
+            self._duplicates.discard(name)
+            self._tell_watchers(name)
 
     def named(self, name: str, context: str = "") -> Node:
         if isinstance(name, str) and name in self.nodes:
@@ -141,26 +122,32 @@ class Graph:
         return reachable(start, lambda node: filter(is_wanted, map(self.named, node.after)))
 
     def validate(self) -> None:
-        if self.validated:
-            return
-        if self._duplicates:
-            raise _duplicate(min(self._duplicates))
-        edges = {}
-        for node in self.nodes.values():
-            if node.task.after:
-                edges[node.name] = node.after = self._resolve(node)
-            else:
-                self._derive(node, self.nodes)
-        for name in in_order(edges):
-            if name in edges:
+        with self.lock:
+            if self.validated:
+                return
+            if self._duplicates:
+                raise _duplicate(min(self._duplicates))
+            edges = {}
+            for node in self.nodes.values():
+                if node.task.after:
+                    edges[node.name] = node.after = self._resolve(node)
+                else:
+                    self._derive(node, self.nodes)
+            for name in filter(edges.__contains__, in_order(edges)):
                 self._derive(self.nodes[name], self.nodes)
-        for name in edges:
-            self._link(self.nodes[name])
-        self.validated = True
+            for name in edges:
+                self._link(self.nodes[name])
+            self.validated = True
 
-    def _new_node(self, name: str, task: Task, follows: bool) -> Node:
+    def _new_node(self, name: str, task: Task) -> Node:
+        if not isinstance(task, Task):
+            raise ValidationError(f"{name!r:.60} must be a Task(fn, schedule), not {task!r:.60}.")
         stack = Stack(self._middleware, task.middleware) if task.middleware else self._shared_stack
-        return Node(name, task, stack, self._zone, follows, self.is_limited)
+        return Node(name, _bound(task, name, self.zone), stack, self.zone, self.is_limited)
+
+    def _tell_watchers(self, name: str) -> None:
+        for watcher in self.watchers:
+            watcher(name)
 
     def _insert(self, node: Node) -> None:
         name, task = node.name, node.task
@@ -176,6 +163,7 @@ class Graph:
             node.bucket.nodes[name] = node
         if self.validated:
             self._link(node)
+        self._tell_watchers(name)
 
     def _link(self, node: Node) -> None:
         for name in node.after:
@@ -207,7 +195,16 @@ class Graph:
 
     def _derive(self, node: Node, nodes: Mapping[str, Node]) -> None:
         node.derive([nodes[name] for name in node.after])
-        self._check_timing(node)
+        self.check_timing(node)
+
+
+def _bound(task: Task, name: str, zone: tzinfo) -> Task:
+    """The task, with its schedule seeded with its name, and by default in this zone."""
+    if task.schedule is None or (task.schedule.timezone and not task.needs_binding):
+        return task
+    bound, given = copy(task), (task.needs_binding and task.as_given) or task.schedule
+    bound.schedule = bind_schedule(given, timezone=task.timezone, default_zone=zone, seed=name)
+    return bound
 
 
 def in_order(edges: Mapping[str, Sequence[str]]) -> Iterator[str]:

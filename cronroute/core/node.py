@@ -24,14 +24,12 @@ class Bucket:
 
 
 class Node:
-    def __init__(
-        self, name: str, task: Task, stack: Stack, zone: tzinfo, follows: bool, is_limited: bool
-    ) -> None:
+    def __init__(self, name: str, task: Task, stack: Stack, zone: tzinfo, is_limited: bool) -> None:
         """`zone` is the handler's, and `is_limited` says whether it has `concurrency=`."""
         self.name = name
         self.task = task
         self.stack = stack
-        self.follows = follows and bool(task.after)
+        self.follows = task.follows and bool(task.after)
         """Whether it has no trigger of its own, and is due whenever all its dependencies are."""
         self.needs_place = is_limited or (HAS_THREADS and (not task.is_async or task.isolate))
         self.after: tuple[str, ...] = ()

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
@@ -37,25 +36,22 @@ class Route(NamedTuple):
 
 
 class Router:
-    """The graph, with what it takes to route quickly. Any thread may change it, under `lock`."""
+    """The graph, with what it takes to route quickly. Any thread may use it."""
 
-    def __init__(self, graph: Graph, drivers: Drivers) -> None:
-        self.graph = graph
-        self.drivers = drivers
-        self.lock = threading.RLock()
-        self.watchers: list[Callable[[str], None]] = []  # each is told the name of what changed
+    def __init__(self, graph: Graph, driven_by: Iterable[Expression] | None) -> None:
+        self.graph, self.lock, self.drivers = graph, graph.lock, Drivers(driven_by)
         self._families: dict[str, list[Node]] = {}
         self._plan = lru_cache(64)(self._make_plan)
+        self._chains: dict[str, list[Node]] = {}
+        graph.check_timing = self.drivers.check_covers
+        graph.watchers.append(self._drop_caches)
 
-    def changed(self, names: Collection[str]) -> None:
-        """Call it after adding, removing or replacing these tasks."""
-        self._plan.cache_clear()
+    def _drop_caches(self, changed_task: str) -> None:
         self._families.clear()
+        self._plan.cache_clear()
+        self._chains.clear()
         for cached in ("_by_meaning", "_finer", "has_tasks_without_trigger"):
             vars(self).pop(cached, None)
-        for watcher in self.watchers:
-            for name in names:
-                watcher(name)
 
     def prepare(self) -> None:
         """Raise ValidationError unless the tasks can run."""
@@ -64,8 +60,7 @@ class Router:
                 "An isolated task's module runs the handler as it is imported. Put that under"
                 ' `if __name__ == "__main__":`.'
             )
-        with self.lock:
-            self.graph.validate()
+        self.graph.validate()
 
     def route(self, tick: Tick) -> Route:
         with self.lock:
@@ -129,6 +124,14 @@ class Router:
             needed = self.graph.upstream(node, upstream)
             wanted = {each.name for each in (*needed, *self.graph.downstream(node))}
             return groups_of(with_followers(needed, only=wanted))
+
+    def chain(self, name: str) -> list[Node]:
+        """The task and its followers, or nothing if this handler can't run its stored schedules."""
+        with self.lock:
+            node = self.graph.nodes.get(name)
+            if node and not node.follows and name not in self._chains:
+                self._chains[name] = [job.node for job in self.groups_from(name)[0]]
+            return self._chains.get(name, [])
 
     def family(self, node: Node) -> list[Node]:
         """All the tasks that may ever be in a group with this one, each after its dependencies."""

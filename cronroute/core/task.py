@@ -128,6 +128,7 @@ class Task:
         if stuck_after is not None and stuck_after != math.inf:
             self.stuck_after = seconds(stuck_after, "stuck_after", allow_zero=False)
         self.listeners: tuple[Listener, ...] = ()
+        self.follows = schedule is None  # it is due whenever its dependencies are, if it has any
         self.run_if = run_if
         if run_if != "succeeded" and run_if not in get_args(RunIf):
             raise ValidationError(

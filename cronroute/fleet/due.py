@@ -61,12 +61,12 @@ class Agenda:
         self._removed_at: dict[str, int] = {}
         self._last_time = -math.inf
         with router.lock:
-            router.watchers.append(self._note_change)
+            router.graph.watchers.append(self._note_change)
             self._changed = dict.fromkeys(router.graph.nodes, math.floor(clock().time()))
 
     def close(self) -> None:
         with self.router.lock:
-            self.router.watchers.remove(self._note_change)
+            self.router.graph.watchers.remove(self._note_change)
 
     def _note_change(self, name: str) -> None:
         now = math.floor(clock().time())
@@ -193,15 +193,6 @@ def without_repeats(dues: Iterable[Due]) -> list[Due]:
             seen.update(names)
             kept.append(due)
     return kept
-
-
-def chain_of(router: Router, task: str) -> list[Node]:
-    """The task and its followers, or nothing if this handler can't run its stored schedules."""
-    with router.lock:
-        node = router.graph.nodes.get(task)
-        if node is None or node.follows:
-            return []
-        return [job.node for job in router.groups_from(task)[0]]
 
 
 class Front(NamedTuple):

@@ -12,6 +12,8 @@ from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
+from cronroute.core.report import this_replica
+from cronroute.runtime.clock import clock
 from cronroute.runtime.text import to_json
 from cronroute.stores.protocol import SESSION_PREFIX, Scan, Store
 
@@ -448,7 +450,8 @@ class RecordWriter:
 
     __slots__ = ("_shared",)
 
-    def __init__(self, trace_id: str, claimed_at: float, replica: str, **details: str) -> None:
+    def __init__(self, trace_id: str, **details: str) -> None:
+        claimed_at, replica = clock().time(), this_replica()
         self._shared = (
             f'"trace":{_quoted(trace_id)},"claimed":{claimed_at:.3f},"replica":{_quoted(replica)}'
         )

@@ -15,7 +15,6 @@ from cronroute.core.report import Run, Status, outcome
 from cronroute.core.router import Router
 from cronroute.errors import StoreUnavailable
 from cronroute.fleet.definitions import apply_pending
-from cronroute.fleet.due import chain_of
 from cronroute.fleet.format import (
     LOOK,
     NEVER,
@@ -330,7 +329,7 @@ async def problems_of_noted(
     """A schedule is noted when a run goes badly. This drops the notes of those that have healed."""
     if not notes:
         return {}
-    names = [node.name for node in chain_of(router, task)] or [task]
+    names = [node.name for node in router.chain(task)] or [task]
     schedules = [ScheduleRows(task, unescape(name_in_folder(key))) for key, _ in notes]
     tasks = [TaskRows(name, schedule) for schedule in schedules for name in names]
     keys = [*(TaskRows(name).state for name in names), *(rows.state for rows in tasks)]

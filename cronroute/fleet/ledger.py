@@ -20,13 +20,12 @@ from cronroute.core.report import Run, RunIncomplete, RunStuck, Status
 from cronroute.core.task_run import TaskRun
 from cronroute.core.triggers import RERUN, Event, Tick
 from cronroute.errors import RecordedError, StoreUnavailable
-from cronroute.fleet.batches import Batch
 from cronroute.fleet.format import News, Record, State, read_in_flight
 from cronroute.fleet.records import note_problem, run_at
 from cronroute.fleet.runs import CANCELLED, Ticket
 from cronroute.fleet.session import DEFAULT_TTL, Session
 from cronroute.fleet.timing import SOONEST_STUCK
-from cronroute.fleet.transactions import Steps, Transactions
+from cronroute.fleet.transactions import Batch, Steps, Transactions
 from cronroute.runtime.clock import HAS_THREADS, clock
 from cronroute.runtime.failures import log
 from cronroute.runtime.tasks import call_on, cancel_and_wait

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from cronroute.core.context import CallNext, Context, Lease, Middleware
 from cronroute.core.occurrence import Occurrence, Once, Outcome, Settled
 from cronroute.core.plan import Group, Job
-from cronroute.core.report import Status, this_replica
+from cronroute.core.report import Status
 from cronroute.core.task_run import TaskRun, task_run_of
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.fleet.format import RecordWriter, TaskRows, escape, lease_key
@@ -23,7 +23,6 @@ from cronroute.fleet.timing import declared, shortest_ttl
 from cronroute.fleet.transactions import Steps
 from cronroute.fleet.unscheduled import commit_claims, new_claim, schedule_of
 from cronroute.runtime.arguments import Duration, seconds
-from cronroute.runtime.clock import clock
 from cronroute.runtime.tasks import call_on
 from cronroute.runtime.text import new_id
 from cronroute.stores.protocol import Change, Store
@@ -182,8 +181,7 @@ class InstantInLockStore(Claiming):
         self._main = next((each for each in first.tickets if isinstance(each, Ticket)), None)
 
     def occurrence_at(self, instant: int) -> tuple[Occurrence, RecordWriter]:
-        trace_id = self._occurrence.trace_id
-        return self._occurrence, RecordWriter(trace_id, clock().time(), this_replica())
+        return self._occurrence, RecordWriter(self._occurrence.trace_id)
 
     def schedule_version(self, series: Series) -> str:
         return self._main.schedule_version if self._main else ""

@@ -10,7 +10,6 @@ from typing import Any
 
 from cronroute.core.node import Node
 from cronroute.core.occurrence import Occurrence, Outcome
-from cronroute.core.report import this_replica
 from cronroute.core.triggers import Tick
 from cronroute.errors import NoFreePlace, ValidationError
 from cronroute.fleet.cursor import ON_TIME
@@ -26,7 +25,6 @@ from cronroute.fleet.series import Family, Series, Stored, read_in_code, read_st
 from cronroute.fleet.session import Session
 from cronroute.fleet.timing import shortest_ttl
 from cronroute.fleet.transactions import Steps
-from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import log
 from cronroute.runtime.places import Place, Places
 from cronroute.runtime.text import new_id
@@ -101,7 +99,6 @@ class Page:
 
     def __post_init__(self) -> None:
         self.trigger = self.tick or Tick(at=moment(self.now))
-        self.replica = this_replica()
         self._occurrences: dict[int, tuple[Occurrence, RecordWriter]] = {}
 
     def occurrence_at(self, instant: int) -> tuple[Occurrence, RecordWriter]:
@@ -111,8 +108,7 @@ class Page:
             occurrence = Occurrence.of_instant(
                 self.trigger, instant, self.ledger.env, None, trace_id
             )
-            writer = RecordWriter(trace_id, clock().time(), self.replica)
-            self._occurrences[instant] = occurrence, writer
+            self._occurrences[instant] = occurrence, RecordWriter(trace_id)
         return self._occurrences[instant]
 
     async def commit(self, source: StoreSource, turns: list[Turn]) -> None:
@@ -240,7 +236,7 @@ class Turn(Claiming):
         occurrence = Occurrence.of_instant(tick, instant, page.ledger.env, schedule.id)
         occurrence.schedule_task = schedule.task
         occurrence.timezone = stored.family[schedule.task].timing.zone
-        return occurrence, RecordWriter(occurrence.trace_id, clock().time(), page.replica)
+        return occurrence, RecordWriter(occurrence.trace_id)
 
     def take_place(self, node: Node) -> Room | Outcome:
         if self.ledger.is_closed:

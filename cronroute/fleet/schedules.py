@@ -30,7 +30,6 @@ from cronroute.fleet.definitions import (
     has_same_instants,
     putting_schedule,
 )
-from cronroute.fleet.due import chain_of
 from cronroute.fleet.format import (
     TASKS_WITH_SCHEDULES,
     Bounds,
@@ -389,7 +388,7 @@ class Schedules:
             return True
         rows = ScheduleRows(await self._name(view, task), check_id(id))
         await apply_pending(view, self._router, rows.pending)
-        chain, existed = chain_of(self._router, rows.task), False
+        chain, existed = self._router.chain(rows.task), False
         catch_up = chain[0].catch_up if chain else DEFAULT_CATCH_UP
 
         def step(change: Change) -> Steps[None]:

@@ -14,7 +14,7 @@ from cronroute.core.node import Node
 from cronroute.core.report import Report
 from cronroute.errors import StoreUnavailable
 from cronroute.fleet.definitions import apply_pending
-from cronroute.fleet.due import Agenda, Due, Front, chain_of, read_fronts, without_repeats
+from cronroute.fleet.due import Agenda, Due, Front, read_fronts, without_repeats
 from cronroute.fleet.format import FORMAT, FORMAT_KEY
 from cronroute.fleet.health import DEFAULT_GRACE, overdue_schedules
 from cronroute.fleet.index import check_some, check_to_make
@@ -166,7 +166,7 @@ class Server:
 
     async def _start_lanes(self, view: Transactions) -> float:
         now = self._scheduler.now()
-        chains = {task: chain_of(self._router, task) for task in self._indexes}
+        chains = {task: self._router.chain(task) for task in self._indexes}
         await self._look_for_strays(view, [task for task, chain in chains.items() if not chain])
         free = [chain for task, chain in chains.items() if chain and task not in self._lanes]
         fronts = await read_fronts(view, free, now, STORED_BLOCK, self._paused)

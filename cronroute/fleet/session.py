@@ -19,9 +19,16 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from cronroute.errors import StoreUnavailable
-from cronroute.fleet.batches import Batch, next_batch
 from cronroute.fleet.format import News, cancel_key, in_flight_key, session_key, write_in_flight
-from cronroute.fleet.transactions import Step, Steps, Transactions, call_store, putting
+from cronroute.fleet.transactions import (
+    Batch,
+    Step,
+    Steps,
+    Transactions,
+    call_store,
+    next_batch,
+    putting,
+)
 from cronroute.runtime.clock import Clock, clock
 from cronroute.runtime.failures import log
 from cronroute.runtime.process import at_exit

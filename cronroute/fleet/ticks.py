@@ -14,7 +14,7 @@ from cronroute.core.router import Route
 from cronroute.core.triggers import Tick
 from cronroute.errors import StoreUnavailable
 from cronroute.fleet.definitions import apply_pending
-from cronroute.fleet.due import Agenda, Due, chain_of, read_fronts, without_repeats
+from cronroute.fleet.due import Agenda, Due, read_fronts, without_repeats
 from cronroute.fleet.index import check_some, check_to_make
 from cronroute.fleet.records import moment
 from cronroute.fleet.recovery import Findings
@@ -94,7 +94,7 @@ async def _with_stored(
     try:
         if findings.has_pending:
             tasks = list({*tasks, *await apply_pending(view, router)})
-        chains = [chain for task in tasks if (chain := chain_of(router, task))]
+        chains = [chain for task in tasks if (chain := router.chain(task))]
         for chain in chains:
             row = findings.indexes.get(chain[0].name)
             if row and (check := check_to_make(row, now)) and allowance.spend_on_check():

@@ -12,10 +12,9 @@ from functools import partial
 from cronroute.core.execute import Execution
 from cronroute.core.occurrence import NO_RESULT, Occurrence, Once, Outcome
 from cronroute.core.plan import Group
-from cronroute.core.report import Run, Status, this_replica
+from cronroute.core.report import Run, Status
 from cronroute.core.triggers import MANUAL, RERUN, Event
 from cronroute.errors import LockHeld, StoreUnavailable
-from cronroute.fleet.batches import Batch
 from cronroute.fleet.format import (
     NOBODY,
     Record,
@@ -46,8 +45,7 @@ from cronroute.fleet.runs import Claim, Ticket, overlap, paused, status_on_recor
 from cronroute.fleet.series import Series
 from cronroute.fleet.session import Session
 from cronroute.fleet.timing import declared, shortest_ttl
-from cronroute.fleet.transactions import Steps
-from cronroute.runtime.clock import clock
+from cronroute.fleet.transactions import Batch, Steps
 from cronroute.runtime.places import Places
 from cronroute.runtime.text import digest, new_id
 from cronroute.stores.protocol import Change, Store
@@ -71,8 +69,7 @@ class GroupClaim(Claim):
     def __init__(
         self, ledger: Ledger, session: Session, occurrence: Occurrence, group: Group, **details: str
     ) -> None:
-        writer = RecordWriter(occurrence.trace_id, clock().time(), this_replica(), **details)
-        super().__init__(ledger, session, occurrence, writer)
+        super().__init__(ledger, session, occurrence, RecordWriter(occurrence.trace_id, **details))
         self.group = group
         self.refusals: dict[str, Outcome] = {}
         first = (job.node for job in group if not (job.after or job.node.stack.start_delay))

@@ -100,6 +100,6 @@ def context(
         occurrence.results[name] = run.result = result
         run.attempts = 1
     zone = (at and at.tzinfo) or UTC
-    node = Node(TASK_NAME, Task(lambda: None), Stack((), ()), zone, follows=False, is_limited=False)
+    node = Node(TASK_NAME, Task(lambda: None), Stack((), ()), zone, is_limited=False)
     node.dependencies = dict.fromkeys(results, context)
     return RecordingContext(occurrence, node)

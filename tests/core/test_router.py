@@ -108,7 +108,7 @@ async def test_one_tick_runs_joined_tasks_of_different_expressions():
 @given(st.lists(schedules(), min_size=1, max_size=6), awkward_instants())
 def test_the_router_finds_exactly_what_is_due(found, moment):
     handler = handler_of({"gone": "7 7 * * *", "t0": found[0]})
-    router = handler._registry.router
+    router = handler._dispatcher.router
     handler.remove("gone")
     for n, schedule in enumerate(found[1:], 1):
         handler.add(f"t{n}", Task(noop, schedule))
