@@ -1,7 +1,5 @@
 """Events, as a layer on the core: which tasks hear one, and the work that tasks start."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 from collections import Counter

@@ -1,7 +1,5 @@
 """Runs groups of tasks: each task as soon as its dependencies have ended."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import logging

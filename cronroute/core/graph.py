@@ -1,7 +1,5 @@
 """A handler's tasks, the edges between them, and the checks that they can all run."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy

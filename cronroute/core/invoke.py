@@ -1,7 +1,5 @@
 """The innermost layer: calls the task's function on the loop, in a thread or in a child process."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable

@@ -10,8 +10,6 @@ A middleware is any `async (ctx, call_next)` callable. It may also declare these
 - `is_lock = True`: the ledger must know of it before any task starts.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A stored schedule's definition: checking what `put` is given, writing it, and deleting it."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """What is due: from the agenda in memory for tasks in code, or from the store's index."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import heappop, heappush

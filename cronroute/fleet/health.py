@@ -1,7 +1,5 @@
 """The one rule for whether a series is overdue, failing or stuck."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Keeps the index of stored schedules right. It is only a cache of when each next needs a pass."""
 
-from __future__ import annotations
-
 import math
 import os
 import zoneinfo

@@ -1,7 +1,5 @@
 """The step that plans one due family of series and claims its next group, in one change."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A ledger has what some runs share in this process: their sessions, tickets and news."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import logging

@@ -1,7 +1,5 @@
 """The scheduler's decisions, as pure functions: which instant a series runs, and who gets it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto

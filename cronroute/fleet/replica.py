@@ -1,7 +1,5 @@
 """One handler's part in a fleet. Only a handler that has a store or a lock needs one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property

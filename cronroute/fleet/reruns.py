@@ -1,7 +1,5 @@
 """Running past instants again: one by `rerun`, or a range by `backfill`."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Callable, Sequence

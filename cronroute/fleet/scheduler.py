@@ -1,7 +1,5 @@
 """The one scheduler. Tasks in code and stored schedules, served or ticked, all take this pass."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections import deque

@@ -1,7 +1,5 @@
 """`handler.serve()`: the handler keeps its own clock, and so decides when to make a pass."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import random

@@ -1,7 +1,5 @@
 """What a control acts on: a task, as it runs by its own schedule or by one stored schedule."""
 
-from __future__ import annotations
-
 import json
 from datetime import tzinfo
 from functools import partial

@@ -1,7 +1,5 @@
 """When a series is due, and what else the fleet works out once about a task."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from datetime import UTC, tzinfo

@@ -7,8 +7,6 @@ after a lost reply: every step must recognise its own earlier write.
 A step that knows some rows can put them in its Change's `expect`, and they are then not read.
 """
 
-from __future__ import annotations
-
 import asyncio
 import math
 import random
