@@ -8,7 +8,7 @@ from importlib import import_module
 
 from cronroute import CronrouteError, LockHeld, StoreUnavailable
 from cronroute.hosts.cli import output
-from cronroute.hosts.cli.arguments import read_arguments
+from cronroute.hosts.cli.arguments import USE_A_STORE, read_arguments
 
 TYPE_CHECKING = False  # importing `typing` would slow every command down
 if TYPE_CHECKING:
@@ -52,9 +52,13 @@ def main(
         try:
             args = read_arguments(argv, prog, takes_app=handler is None)
             args.started, args.handler, args.undo = started, handler, undo
-            module, name = args.command
-            code: int = getattr(import_module(f"{__name__}.{module}"), name)(args)
-            return code
+            module = import_module(f"{__name__}.{args.module}")
+            command = getattr(module, f"{args.name}_command")
+            if args.module not in USE_A_STORE:
+                return int(command(args))
+            from cronroute.hosts.cli.process import run_command
+
+            return run_command(command, args)
         except SystemExit as request:  # argparse has printed the help
             if request.code != output.OK:
                 raise

@@ -10,8 +10,8 @@ from typing import Any
 
 from cronroute import CronHandler, Schedule, Tick, UnroutedTick, ValidationError, parse_cron
 from cronroute.hosts.cli import output
+from cronroute.hosts.cli.arguments import read_trigger
 from cronroute.hosts.cli.loading import BrokenApp, load_app
-from cronroute.hosts.cli.values import read_trigger
 from cronroute.hosts.overview import FAR_FUTURE
 from cronroute.schedule.compare import first_uncovered
 

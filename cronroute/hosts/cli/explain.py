@@ -1,14 +1,13 @@
 """The commands that need no app. They import neither asyncio nor routing."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from datetime import UTC
 from itertools import islice
 
 from cronroute import ValidationError, parse_cron
 from cronroute.hosts.cli import output
-from cronroute.hosts.cli.values import join_expression, read_time
+from cronroute.hosts.cli.arguments import join_expression
+from cronroute.hosts.times import read_time
 from cronroute.schedule import needs_seed, zone_name
 
 
@@ -43,7 +42,6 @@ def explain_command(args: Namespace) -> int:
 
 
 def version_command(_: Namespace) -> int:
-    """Print the installed version."""
     from importlib import metadata
 
     output.show(f"cronroute {metadata.version('cronroute')}")

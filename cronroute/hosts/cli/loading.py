@@ -35,19 +35,15 @@ class App(NamedTuple):
 
 
 def load_app(args: Namespace) -> App:
-    """The handler that `main` was given, or else the one that APP names."""
-    if args.handler is not None:
-        return App(args.handler, sys.modules["__main__"], "handler")
-    return _import_app(args.app)
-
-
-def _import_app(target: str) -> App:
-    """Import a module or a file, such as "shop.jobs" or "jobs.py:handler", and find its handler.
+    """The handler that `main` was given, or else the one that APP names.
 
     Raises:
         BrokenApp: Importing it raised.
         ValidationError: It doesn't exist, or doesn't have exactly one handler.
     """
+    if args.handler is not None:
+        return App(args.handler, sys.modules["__main__"], "handler")
+    target = args.app
     module, attribute = _import(target)
     found = {name: value for name, value in vars(module).items() if _is_handler(value)}
     names = " or ".join(f"{target.removesuffix(f':{attribute}')}:{name}" for name in found)
@@ -90,6 +86,7 @@ def _attribute(module: ModuleType, path: str, hint: str) -> Any:
 
 
 def _import(target: str) -> tuple[ModuleType, str]:
+    """The module or file in "shop.jobs" or "jobs.py:handler", and any name after the colon."""
     if "://" in target or "=" in target:  # either may hold a secret, so it isn't shown
         raise ValidationError(
             f"APP and --env name Python code, not a URL or a value. {_HOW_TO_NAME}"

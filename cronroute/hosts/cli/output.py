@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import os
 import sys
+from contextlib import ExitStack, redirect_stdout
 from itertools import zip_longest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from contextlib import ExitStack
     from datetime import datetime
     from typing import TextIO
 
@@ -19,7 +19,7 @@ Row = dict[str, str | list[str] | None]
 
 OK, FAILED, MISTAKE = 0, 1, 2  # exit codes
 
-_real_stdout: TextIO | None = None
+_reserved: list[TextIO] = []  # the real stdout, while `sys.stdout` leads to stderr
 
 
 def set_up_stdout() -> None:
@@ -30,27 +30,22 @@ def set_up_stdout() -> None:
 
 def reserve_stdout(undo: ExitStack) -> None:
     """Keep stdout for results: until `undo`, what the app or its children print goes to stderr."""
-    global _real_stdout
     flush()
-    original, _real_stdout = sys.stdout, sys.stdout
-    if original is sys.__stdout__:
+    results = sys.stdout
+    if results is sys.__stdout__:
         copy = os.dup(1)
-        _real_stdout = os.fdopen(copy, "w", encoding=sys.stdout.encoding, errors="backslashreplace")
-        undo.callback(_real_stdout.close)
+        results = os.fdopen(copy, "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+        undo.callback(results.close)
         undo.callback(os.dup2, copy, 1)
         os.dup2(2, 1)
-    sys.stdout = sys.stderr
-    undo.callback(_release_stdout, original)
+    undo.enter_context(redirect_stdout(sys.stderr))
+    _reserved.append(results)
+    undo.callback(_reserved.pop)
 
 
-def _release_stdout(original: TextIO) -> None:
-    global _real_stdout
-    sys.stdout, _real_stdout = original, None
-
-
-def _write(stream: TextIO, text: str) -> None:
+def _write(stream: TextIO, *lines: str) -> None:
     try:
-        stream.write(text)
+        stream.write("".join(f"{printable(line)}\n" for line in lines))
         stream.flush()
     except BrokenPipeError:  # as under `| head`: the exit code still says how the command went
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
@@ -58,8 +53,8 @@ def _write(stream: TextIO, text: str) -> None:
 
 def flush() -> None:
     """Flush both streams, even if their reader has gone."""
-    _write(sys.stdout, "")
-    _write(sys.stderr, "")
+    _write(sys.stdout)
+    _write(sys.stderr)
 
 
 def printable(text: str) -> str:
@@ -71,7 +66,7 @@ def printable(text: str) -> str:
 
 def show(*lines: str) -> None:
     """Print lines of the command's result."""
-    _write(_real_stdout or sys.stdout, "".join(f"{printable(line)}\n" for line in lines))
+    _write(_reserved[-1] if _reserved else sys.stdout, *lines)
 
 
 def show_json(value: object, indent: int | None = 2) -> None:
@@ -110,13 +105,13 @@ def _width(text: str) -> int:
 
 def note(text: str) -> None:
     """Print a message that isn't part of the result, on stderr."""
-    _write(sys.stderr, f"cronroute: {printable(text)}\n")
+    _write(sys.stderr, f"cronroute: {text}")
 
 
 def show_error(error: Exception) -> None:
     """Print an error in one line, after any traceback that is attached to it as a note."""
     for trace in getattr(error, "__notes__", ()):
-        _write(sys.stderr, "".join(f"{printable(line)}\n" for line in trace.splitlines()))
+        _write(sys.stderr, *trace.splitlines())
     note(str(error))
 
 

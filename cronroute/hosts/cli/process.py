@@ -8,8 +8,6 @@ import threading
 import time
 from argparse import Namespace
 from collections.abc import Callable, Coroutine
-from contextlib import ExitStack
-from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -21,8 +19,8 @@ from cronroute.runtime.tasks import call_on
 from cronroute.runtime.threads import Threads
 
 AppCommand = Callable[[App, Namespace], Coroutine[Any, Any, int]]
-Command = Callable[[Namespace], int]
 
+SERVERS = ("run", "web")  # the commands that go on until a signal comes
 SIGNALS = signal.SIGINT, signal.SIGTERM
 # Seconds in which a repeat is the same signal: `timeout` and other wrappers send it twice.
 DUPLICATE_SIGNAL_WINDOW = 0.1
@@ -32,70 +30,40 @@ FORCED_EXIT_DELAY = 0.5
 log = logging.getLogger("cronroute.cli")
 
 
-def runs_no_tasks(command: AppCommand) -> Command:
-    """Decorates a command that only reads or steers the store."""
-
-    def run(args: Namespace) -> int:
+def run_command(command: AppCommand, args: Namespace) -> int:
+    """Import the app, and run a command that uses its store on a new event loop."""
+    if args.module != "running":
         output.reserve_stdout(args.undo)
         return asyncio.run(command(load_app(args), args))
-
-    return run
-
-
-def runs_tasks(command: AppCommand) -> Command:
-    """Decorates a command that ends by itself. A signal cancels it, and makes it fail."""
-
-    async def run_and_wait(app: App, args: Namespace) -> int:
-        code = await command(app, args)
-        # Exiting would kill the thread of a task that timed out, with no `finally` and no record.
-        # A daemon thread does the waiting, so that a signal can cut it short.
-        await Threads().run(wait_for_late_runs, args.grace)
-        return code
-
-    return partial(_run_with_tasks, run_and_wait, is_server=False)
-
-
-def serves(command: AppCommand) -> Command:
-    """Decorates a command that goes on until a signal comes, and then exits with 0."""
-    return partial(_run_with_tasks, command, is_server=True)
-
-
-def _run_with_tasks(command: AppCommand, args: Namespace, *, is_server: bool) -> int:
-    def code_for(number: int) -> int:
-        return output.OK if is_server else 128 + number
-
     # With no handler, a container's first process would ignore SIGTERM while it imports the app.
     for number in SIGNALS:
-        previous = signal.signal(number, lambda number, _: os._exit(code_for(number)))
+        previous = signal.signal(number, lambda number, _: os._exit(_code_after(number, args)))
         args.undo.callback(signal.signal, number, previous)
     if args.json:
         output.reserve_stdout(args.undo)
     app = load_app(args)
     app.handler.validate()
-    _set_up_logging(args.undo, quiet=args.quiet, each_run=is_server)
+    _set_up_logging(args)
+    return _run_until_signal(command, app, args)
+
+
+def _code_after(signal_number: int, args: Namespace) -> int:
+    """One signal is how a server should end. It makes any other command fail."""
+    return output.OK if args.name in SERVERS else 128 + signal_number
+
+
+def _run_until_signal(command: AppCommand, app: App, args: Namespace) -> int:
+    """The first signal cancels the command, and a second ends the process."""
     waiting = "waiting for the cancelled tasks to end"
-    if is_server:
+    if args.name in SERVERS:
         waiting = f"giving running tasks {args.grace:g} s to finish"
-    return _run_until_signal(command(app, args), waiting, code_for)
-
-
-def _run_until_signal(
-    work: Coroutine[Any, Any, int], waiting: str, code_for: Callable[[int], int]
-) -> int:
-    """Run `work` on a new event loop. The first signal cancels it, and a second ends the process.
-
-    Args:
-        work: The command's coroutine, which returns the exit code.
-        waiting: What to log while it winds down.
-        code_for: Gives the exit code after one signal, from the signal's number.
-    """
     received: SimpleQueue[int] = SimpleQueue()
     exit_code = output.OK
 
     # This runs in a thread, since a task may be blocking the event loop.
     def watch(task: asyncio.Task[Any]) -> None:
         nonlocal exit_code
-        exit_code = code_for(received.get())
+        exit_code = _code_after(received.get(), args)
         call_on(task.get_loop(), task.cancel)
         time.sleep(DUPLICATE_SIGNAL_WINDOW)
         while not received.empty():
@@ -113,7 +81,12 @@ def _run_until_signal(
         for number in SIGNALS:
             signal.signal(number, lambda number, _: received.put(number))
         threading.Thread(target=watch, args=[asyncio.current_task()], daemon=True).start()
-        return await work
+        code = await command(app, args)
+        if args.name not in SERVERS:
+            # Exiting would kill a timed-out task's thread, with no `finally` and no record.
+            # A daemon thread does the waiting, so that a signal can cut it short.
+            await Threads().run(wait_for_late_runs, args.grace)
+        return code
 
     try:
         return asyncio.run(watched())
@@ -135,24 +108,19 @@ class _LineFormatter(logging.Formatter):
         return "\n".join(map(output.printable, lines))
 
 
-def _set_up_logging(undo: ExitStack, *, quiet: bool, each_run: bool) -> None:
-    """Log to stderr, unless the app has handlers of its own.
-
-    Args:
-        undo: Puts the logging back as it was.
-        quiet: Whether to leave out all but warnings and errors.
-        each_run: Whether to log runs that went well. Without it, a table at the end shows them.
-    """
+def _set_up_logging(args: Namespace) -> None:
+    """Log to stderr, unless the app has handlers of its own."""
     if not logging.getLogger("cronroute").hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(_LineFormatter())
         logging.root.addHandler(handler)
-        undo.callback(logging.root.removeHandler, handler)
+        args.undo.callback(logging.root.removeHandler, handler)
     # These exist before the app is imported, so its dictConfig() disables them by default.
     for name in ("cronroute", "cronroute.task", "cronroute.cli"):
         logging.getLogger(name).disabled = False
-    names = ["cronroute"] if each_run else ["cronroute.task", "cronroute.cli"]
+    # Only a server logs the runs that went well. The others show them in a table at the end.
+    names = ["cronroute"] if args.name in SERVERS else ["cronroute.task", "cronroute.cli"]
     for logger in map(logging.getLogger, names):
-        if not quiet and not logger.level and not logger.isEnabledFor(logging.INFO):
+        if not args.quiet and not logger.level and not logger.isEnabledFor(logging.INFO):
             logger.setLevel(logging.INFO)
-            undo.callback(logger.setLevel, logging.NOTSET)
+            args.undo.callback(logger.setLevel, logging.NOTSET)

@@ -1,25 +1,38 @@
-"""`tick`, `fire`, `rerun` and `backfill`: the commands that run some tasks, and exit."""
+"""The commands that run tasks: `tick`, `fire`, `rerun` and `backfill`, and the two servers."""
 
 import asyncio
+import logging
+import os
 import re
+import socket
 from argparse import Namespace
 from collections.abc import Awaitable, Iterable
 from datetime import UTC, datetime, time, timedelta, tzinfo
 from itertools import islice
 from typing import Any
 
-from cronroute import CronHandler, Report, Run, Status, Tick, UnroutedTick, ValidationError
+from cronroute import (
+    CronHandler,
+    MissingDependency,
+    Report,
+    Run,
+    Status,
+    Tick,
+    UnroutedTick,
+    ValidationError,
+)
 from cronroute.core.report import report_of
 from cronroute.hosts.cli import output
-from cronroute.hosts.cli.controlling import find_schedule
+from cronroute.hosts.cli.arguments import TOKEN_VARIABLE, read_payload, read_trigger
 from cronroute.hosts.cli.loading import App
-from cronroute.hosts.cli.process import log, runs_tasks
-from cronroute.hosts.cli.runs import outcome_lines, show_runs, show_runs_as_json
-from cronroute.hosts.cli.storage import load_env_and_store
-from cronroute.hosts.cli.values import read_payload, read_time, read_time_as_typed, read_trigger
-from cronroute.hosts.overview import WENT_WRONG
+from cronroute.hosts.cli.operating import find_schedule, outcome_lines, show_runs, show_runs_as_json
+from cronroute.hosts.cli.process import log
+from cronroute.hosts.cli.storage import load_env_and_store, store_name
+from cronroute.hosts.overview import WENT_WRONG, AsJson
+from cronroute.hosts.times import read_time, read_time_as_typed
 from cronroute.runtime.clock import CLOCK_SKEW
 from cronroute.schedule import resolve_zone
+from cronroute.stores import MemoryStore
 
 # A Job made by hand may end in a date. Read as minutes, 20270131 is in 2008, which this rules out.
 OLDEST_JOB = datetime(2021, 1, 1, tzinfo=UTC)
@@ -27,9 +40,7 @@ POLL_SECONDS = 0.5
 MOST_SUGGESTIONS = 3
 
 
-@runs_tasks
 async def tick_command(app: App, args: Namespace) -> int:
-    """Run what is due at one time, for a scheduler that keeps the clock."""
     handler, tick = app.handler, _read_tick(args)
     env = await load_env_and_store(app, args, create=True, required=False)
     if handler.store is not None and tick.at.timestamp() > args.started + CLOCK_SKEW:
@@ -101,9 +112,7 @@ def _scheduled_time(job: str, now: datetime) -> datetime:
     return now
 
 
-@runs_tasks
 async def fire_command(app: App, args: Namespace) -> int:
-    """Run one task now, whatever its schedule says."""
     handler, payload = app.handler, read_payload(args.payload)
     env = await load_env_and_store(app, args, create=True, required=False)
     call = handler.fire(
@@ -112,9 +121,7 @@ async def fire_command(app: App, args: Namespace) -> int:
     return await _run_by_hand(call, handler, args, handler.timezone)
 
 
-@runs_tasks
 async def rerun_command(app: App, args: Namespace) -> int:
-    """Run a task again for one of its past times."""
     handler, task, text = app.handler, app.handler.view.task(args.task), " ".join(args.time)
     env = await load_env_and_store(app, args, create=True)
     schedule, zone = None, task.timezone
@@ -173,9 +180,7 @@ def _show_outcome(
     return output.FAILED if failed else output.OK
 
 
-@runs_tasks
 async def backfill_command(app: App, args: Namespace) -> int:
-    """Run a task for each time in a range at which it hasn't succeeded, or list those times."""
     handler, zone = app.handler, app.handler.view.task(args.task).timezone
     start = read_time_as_typed(args.start, "START", zone, handler.timezone)
     end = read_time_as_typed(args.end, "END", zone, handler.timezone)
@@ -213,3 +218,68 @@ async def backfill_command(app: App, args: Namespace) -> int:
         total = len({run.scheduled_at for run in runs})
         output.show(f"{total - len(failed)} of {total} done." if total else "Nothing to run.")
     return output.FAILED if failed else output.OK
+
+
+async def run_command(app: App, args: Namespace) -> int:
+    handler = app.handler
+    env = await load_env_and_store(app, args, create=True, required=False)
+    if handler.store is None and args.handler is None:  # the user asked for `--store none`
+        handler.store = MemoryStore()
+    if args.json:
+        library = logging.getLogger("cronroute")
+        library.addHandler(printer := _JsonRunPrinter(handler))
+        args.undo.callback(library.removeHandler, printer)
+    tasks = output.counted(len(handler.tasks), "task")
+    log.info("serving %s with %s", tasks, store_name(handler, env))
+    await handler.serve(env, grace=args.grace)
+    return output.OK
+
+
+class _JsonRunPrinter(logging.Handler):
+    """Prints a line of JSON for each run that is logged."""
+
+    def __init__(self, handler: CronHandler[Any]) -> None:
+        super().__init__()
+        self._as_json = AsJson(handler)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == "cronroute" and (run := getattr(record, "run", None)):
+            output.show_json(self._as_json.run(run), indent=None)
+
+
+async def web_command(app: App, args: Namespace) -> int:
+    from cronroute.hosts.web import create_app
+
+    try:
+        import uvicorn
+    except ImportError:
+        raise MissingDependency("This command needs uvicorn, from the `web` extra.") from None
+    if not (token := os.environ.get(TOKEN_VARIABLE, "").strip()):
+        raise ValidationError(
+            f"Set ${TOKEN_VARIABLE} to the secret that signs you in. Make one with:"
+            ' python -c "import secrets; print(secrets.token_urlsafe())"'
+        )
+    env = await load_env_and_store(app, args, create=True, required=False)
+    config = uvicorn.Config(
+        create_app(app.handler, token=token, env=env),
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=args.grace,
+    )
+    with _listen(args.host, args.port) as listener:
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+        log.info("serving the status page of %s at %s", store_name(app.handler, env), url)
+        if args.json:
+            output.show_json({"url": url}, indent=None)
+        await uvicorn.Server(config).serve([listener])  # it handles signals while it serves
+    return output.OK
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        # Unlike bind(), this refuses an empty host, which would mean every interface.
+        family, *_, address = socket.getaddrinfo(host.strip(" []"), port)[0]
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise ValidationError(f"Can't listen on --host {host!r} --port {port}: {error}") from None

@@ -22,15 +22,7 @@ async def load_env_and_store(
 ) -> Any:
     """Give the handler its store, and return the value of `--env`.
 
-    Args:
-        app: The loaded app.
-        args: The command's options.
-        create: Whether to create the default file if this app has none yet.
-        required: Whether to refuse `--store none`.
-
-    Raises:
-        StoreUnavailable: The default file can't be used.
-        ValidationError: The options are wrong, or the handler has a store of its own as well.
+    `create` allows making the default file, and `required` refuses `--store none`.
     """
     env = await load_env(args.env)
     if args.handler is None:
@@ -107,35 +99,27 @@ async def _default_store(app: App, create: bool) -> Store:
     If they shared a file, and each had a task named `cleanup`, only one of the two would run.
     """
     folder, names = _app_folder(app), _handler_names(app)
-    ours = json.dumps(names)
 
-    async def is_ours(store: Store) -> bool | None:
-        """None if no app has taken the file."""
-        (row,) = await store.read([OWNER_KEY])
-        if row is None:
-            return None
-        theirs = json.loads(row)
+    def is_ours(owner: str) -> bool:
+        theirs = json.loads(owner)
         return names[0] in theirs or theirs[0] in names
 
     first, second = folder / DEFAULT_FILE, folder / f".cronroute.{names[0]}.db"
     abandoned = []
     for path in (first, *sorted(folder.glob(".cronroute.*.db"))):
-        if await is_ours(store := SQLiteStore(path)):
+        (owner,) = await (store := SQLiteStore(path)).read([OWNER_KEY])
+        if owner and is_ours(owner):
             return store
-        (row,) = await store.read([OWNER_KEY])
-        if row and not any(_still_exists(name, app, folder) for name in json.loads(row)):
-            abandoned.append((store, row))
-    if len(abandoned) == 1:  # the app was renamed: it keeps its history, pauses and schedules
-        store, row = abandoned[0]
-        if create:
-            await store.write([Change({OWNER_KEY: row}, {OWNER_KEY: ours}, {})])
-        if not create or await is_ours(store):
-            return store
-    for path in (first, second):
+        if owner and not any(_still_exists(name, app, folder) for name in json.loads(owner)):
+            abandoned.append((path, owner))
+    # If just one is abandoned, the app was renamed: it keeps its history, pauses and schedules.
+    renamed = abandoned if len(abandoned) == 1 else []
+    for path, expected in (*renamed, (first, None), (second, None)):
         store = SQLiteStore(path)
         if create:
-            await store.write([Change({OWNER_KEY: None}, {OWNER_KEY: ours}, {})])
-        if await is_ours(store) is not False:
+            await store.write([Change({OWNER_KEY: expected}, {OWNER_KEY: json.dumps(names)}, {})])
+        (owner,) = await store.read([OWNER_KEY])
+        if owner is None or owner == expected or is_ours(owner):
             break
     return store
 

@@ -9,8 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from cronroute import InvalidCron, Schedule, Tick, ValidationError, parse_cron
-from cronroute.hosts.as_json import iso
-from cronroute.hosts.overview import view_of
+from cronroute.hosts.overview import iso, view_of
 from cronroute.hosts.web import vercel
 from cronroute.hosts.web.arguments import Arguments, read_moment, task_named
 from cronroute.hosts.web.messages import reply

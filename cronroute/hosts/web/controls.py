@@ -10,8 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from cronroute import CronrouteError, Run, Status
-from cronroute.hosts.as_json import Json, iso
-from cronroute.hosts.overview import WENT_WRONG
+from cronroute.hosts.overview import WENT_WRONG, Json, iso
 from cronroute.hosts.web.arguments import Arguments, task_named
 from cronroute.hosts.web.messages import parse_json, read_body, reply
 from cronroute.hosts.web.site import Site

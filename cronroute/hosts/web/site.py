@@ -20,8 +20,7 @@ from cronroute import (
     ValidationError,
 )
 from cronroute.core.report import report_of
-from cronroute.hosts.as_json import AsJson
-from cronroute.hosts.overview import WENT_WRONG
+from cronroute.hosts.overview import WENT_WRONG, AsJson
 from cronroute.hosts.web.access import Access
 from cronroute.hosts.web.messages import reply
 from cronroute.hosts.web.secrets import Redactor

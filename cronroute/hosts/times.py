@@ -1,36 +1,13 @@
-"""Reads the expressions, times and payloads that people type."""
+"""Reads the times that people type, on the command line and in requests."""
 
-from __future__ import annotations
-
-import os
 import re
 from datetime import UTC, datetime, timedelta, tzinfo
 
-from cronroute import Schedule, ValidationError, parse_cron
-from cronroute.schedule import needs_seed, quote
+from cronroute import ValidationError
+from cronroute.schedule import quote
 
 _WEEKDAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
 _DAYS_FROM_TODAY = {"YESTERDAY": -1, "TODAY": 0}
-
-
-def join_expression(words: list[str]) -> str:
-    """An expression typed with no quotes, unless the shell put file names in place of * or ?."""
-    if len(words) > 1 and (file := next(filter(os.path.lexists, words), None)):
-        raise ValidationError(
-            f"The shell replaced a * or ? with file names, such as {quote(file)}."
-            ' Put the expression in quotes, as in "0 9 * * *"'
-        )
-    return " ".join(words)
-
-
-def read_trigger(text: str, dialect: str, zone: str | tzinfo | None) -> Schedule:
-    """The value of `--cron`: the schedule of a platform's trigger."""
-    if dialect == "standard" and needs_seed(text):
-        raise ValidationError(
-            "--cron can't have an H, whose value depends on a task's name. Give the values that"
-            " were picked, as `cronroute list` shows them."
-        )
-    return parse_cron(text, dialect=dialect, timezone=zone)
 
 
 def read_time(text: str, option: str, zone: tzinfo | None) -> datetime:
@@ -87,15 +64,3 @@ def read_time_as_typed(text: str, option: str, *zones: tzinfo) -> datetime:
         f"{option} {quote(text)} is not a time from 1970 to 2199. Write it as 2027-01-31T09:00,"
         " 2027-01-31T09:00+01:00 or Unix seconds."
     )
-
-
-def read_payload(text: str | None) -> object:
-    """The value of `--payload`, or ValidationError if it isn't JSON."""
-    import json
-
-    try:
-        return None if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValidationError(
-            f"--payload is not JSON ({error}). Quote it for the shell, as in '{{\"id\": 7}}'."
-        ) from None
