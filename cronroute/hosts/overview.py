@@ -12,7 +12,7 @@ from cronroute.runtime.clock import clock
 from cronroute.schedule import describe_cron, zone_name
 from cronroute.view import TaskInfo
 
-Json = dict[str, Any]
+Json = dict[str, Any]  # it may hold datetimes, which each host writes in ISO 8601
 
 FAR_FUTURE = 2**33  # in the year 2242
 WENT_WRONG = Status.FAILED, Status.LOST, Status.MISSED, Status.CANCELLED
@@ -57,10 +57,6 @@ def view_of(node: TaskInfo, now: datetime, recent: list[Run]) -> TaskView:
     return TaskView(node.name, expression, description, zone, node.after, events, next_run, recent)
 
 
-def iso(moment: datetime | None) -> str | None:
-    return moment.isoformat() if moment else None
-
-
 @dataclass(repr=False)
 class AsJson:
     handler: CronHandler[Any]
@@ -69,7 +65,7 @@ class AsJson:
     def task(self, view: TaskView) -> Json:
         data = view._asdict()
         last_run = next(map(self.run, data.pop("recent")), None)
-        return data | {"next_run": iso(view.next_run), "last_run": last_run}
+        return data | {"last_run": last_run}
 
     def run(self, run: Run) -> Json:
         """Without `keep_result`, a result may be a secret for a dependent, and is left out."""
@@ -96,13 +92,13 @@ class AsJson:
             "task": problem.task,
             "schedule_id": problem.schedule_id,
             "kind": problem.kind,
-            "since": iso(problem.since),
+            "since": problem.since,
             "detail": self.redact(problem.detail),
             "run": problem.run and self.run(problem.run),
         }
 
     def pause(self, pause: Paused) -> Json:
-        return {"since": iso(pause.since), "reason": pause.reason and self.redact(pause.reason)}
+        return {"since": pause.since, "reason": pause.reason and self.redact(pause.reason)}
 
     def schedule(self, stored: StoredSchedule) -> Json:
         return {
@@ -111,11 +107,11 @@ class AsJson:
             "description": describe_cron(stored.schedule.expression),
             "timezone": zone_name(stored.schedule.timezone or UTC),
             "payload": self._without_secrets(stored.payload),
-            "starts": iso(stored.starts),
-            "ends": iso(stored.ends),
+            "starts": stored.starts,
+            "ends": stored.ends,
             "paused": stored.paused,
             "pause": stored.pause and self.pause(stored.pause),
-            "next_run": iso(stored.next_run),
+            "next_run": stored.next_run,
             "waiting": stored.waiting and self.redact(stored.waiting),
             "problems": list(map(self.problem, stored.problems)),
         }

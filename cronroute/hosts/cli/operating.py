@@ -152,7 +152,7 @@ async def health_command(app: App, args: Namespace) -> int:
                 "PROBLEM": each.kind,
                 "SINCE": output.format_time(each.since.astimezone(handler.timezone)),
                 "REPLICA": each.run.replica if each.run and each.kind == "stuck" else None,
-                "DETAIL": _problem_lines(each),
+                "DETAIL": problem_lines(each),
             }
             for each in sorted(health.problems, key=lambda problem: problem.task)
         )
@@ -297,9 +297,7 @@ def _schedule_data(stored: StoredSchedule, handler: CronHandler[Any]) -> dict[st
 def _schedule_row(stored: StoredSchedule) -> output.Row:
     upcoming = output.format_time(stored.next_run) or "none left"
     notes = stored.pause and stored.pause.reason, stored.waiting and f"waiting: {stored.waiting}"
-    problems = (
-        f"{each.task} is {each.kind}: {_problem_lines(each)[0]}" for each in stored.problems
-    )
+    problems = (f"{each.task} is {each.kind}: {problem_lines(each)[0]}" for each in stored.problems)
     return {
         "ID": stored.id,
         "SCHEDULE": stored.schedule.expression,
@@ -344,7 +342,7 @@ def show_runs_as_json(runs: Sequence[Run], handler: CronHandler[Any]) -> None:
     output.show_json(list(map(AsJson(handler).run, runs)))
 
 
-def _problem_lines(problem: Problem) -> list[str]:
+def problem_lines(problem: Problem) -> list[str]:
     """What is wrong, with all the lines of a failure's error."""
     if problem.kind == "failing" and problem.run:
         return outcome_lines(problem.run)

@@ -26,7 +26,7 @@ log = logging.getLogger("cronroute")
 class Session(NamedTuple):
     """A browser's sign-in, as read from its cookie."""
 
-    id: str
+    key: str  # where the store notes that it has ended
     expires_at: int
     csrf_token: str  # the page sends it back with each request that changes anything
 
@@ -35,13 +35,15 @@ class Access:
     """Checks tokens and sessions.
 
     A session's cookie is "expiry.origin.random.signature", signed with the token, so any replica
-    can check it. Only sign-outs are stored.
+    can check it. The store lists only the ended sessions, so signing in works while it is down.
     """
 
-    def __init__(self, token: bytes, sign_outs: "SignOuts") -> None:
+    def __init__(self, token: bytes, view: HandlerView, env: object) -> None:
         self._token = token.strip()
-        self._sign_outs = sign_outs
+        self._view, self._env = view, env
         self._confirmed: dict[str, float] = {}  # when each session was last known to be live
+        self._ended: set[Session] = set()  # those that were signed out in this process
+        self._retries: set[asyncio.Task[None]] = set()
         self._token_signature = self._sign("token", self._token.decode("latin-1"))
         self._cookie = f"cronroute-{self._sign('cookie', '')[:8]}"  # apps may share a host
 
@@ -79,30 +81,29 @@ class Access:
         return self._session(text)
 
     def _session(self, text: str) -> Session:
-        expiry = int(text.partition(".")[0])
-        return Session(self._sign("id", text)[:32], expiry, self._sign("csrf", text))
+        key = f"web-sessions/{self._sign('id', text)[:32]}"
+        return Session(key, int(text.partition(".")[0]), self._sign("csrf", text))
 
     async def is_signed_in(self, session: Session | None) -> bool:
         """Whether the session is live. Raises StoreUnavailable if that can't be checked."""
-        if session is None or await self._sign_outs.has(session.id):
+        if not session or session in self._ended or await self._view.recall(session.key, self._env):
             return False
         self._confirm(session)
         return True
 
     def was_signed_in(self, session: Session | None, at: float) -> bool:
         """Whether this process knows that the session was live at about that time, or later."""
-        confirmed_at = self._confirmed.get(session.id, 0) if session else 0
+        confirmed_at = self._confirmed.get(session.key, 0) if session else 0
         return confirmed_at >= at - CONFIRMED_SECONDS
 
     def _confirm(self, session: Session) -> None:
         now = clock().time()
-        if session.id not in self._confirmed:
+        if session.key not in self._confirmed:
             oldest = now - SESSION_SECONDS
             self._confirmed = {each: at for each, at in self._confirmed.items() if at > oldest}
-        self._confirmed[session.id] = now
+        self._confirmed[session.key] = now
 
     async def require_token(self, request: Request) -> None:
-        """Raise a 401 unless the request has the token."""
         if not self.has_token(request):
             raise HTTPException(
                 401,
@@ -122,22 +123,19 @@ class Access:
         if session is None or not await self.is_signed_in(session):
             await self.require_token(request)
         elif request.method not in ("GET", "HEAD"):
-            self.require_csrf(request.headers.get("x-csrf-token", ""), session)
+            offered = request.headers.get("x-csrf-token", "")
+            if not equal_in_constant_time(offered, session.csrf_token):
+                raise HTTPException(403, "This didn't come from the status page. Reload the page.")
 
     async def require_token_or_cookie(self, request: Request) -> None:
         """The check for a route that reveals and changes nothing: it doesn't need the store."""
         if self.read_cookie(request) is None:
             await self.require_token(request)
 
-    def require_csrf(self, offered: str, session: Session) -> None:
-        """Raise a 403 unless `offered` is the session's CSRF token."""
-        if not equal_in_constant_time(offered, session.csrf_token):
-            raise HTTPException(403, "This didn't come from the status page. Reload the page.")
-
     async def sign_in(self, request: Request, response: Response) -> None:
         """Start a session, by setting its cookie on the response."""
         if replaced := self.read_cookie(request):  # or no sign-out could ever end its copies
-            await self._sign_outs.add(replaced.id, replaced.expires_at)
+            await self._end(replaced)
         text = f"{int(clock().time()) + SESSION_SECONDS}.{self._origin(request)}.{new_id()}"
         value = f"{text}.{self._sign('session', text)}"
         self._set_cookie(request, response, value, SESSION_SECONDS)
@@ -145,8 +143,32 @@ class Access:
 
     async def sign_out(self, session: Session, request: Request, response: Response) -> None:
         """End a session, in this browser and for every copy of its cookie."""
-        await self._sign_outs.add(session.id, session.expires_at)
+        await self._end(session)
         self._set_cookie(request, response, "", 0)
+
+    async def _end(self, session: Session) -> None:
+        """If the store is down, it is told as soon as it is back."""
+        now = clock().time()
+        self._ended = {each for each in self._ended if each.expires_at > now} | {session}
+        if not await self._save_end(session):
+            log.warning("a sign-out will reach other replicas when the store is available again")
+            retry = asyncio.create_task(self._keep_trying(session))
+            self._retries.add(retry)  # the loop's own reference is weak
+            retry.add_done_callback(self._retries.discard)
+
+    async def _save_end(self, session: Session) -> bool:
+        # A minute longer than the cookie, for a replica whose clock is behind.
+        ttl = max(0, session.expires_at - clock().time()) + 60
+        with suppress(StoreUnavailable):
+            await self._view.remember(session.key, "ended", ttl, self._env)
+            return True
+        return False
+
+    async def _keep_trying(self, session: Session) -> None:
+        while clock().time() < session.expires_at:
+            await asyncio.sleep(RETRY_SECONDS)
+            if await self._save_end(session):
+                return
 
     def _sign(self, purpose: str, text: str) -> str:
         return hmac.digest(self._token, f"{purpose}:{text}".encode(), "sha256").hex()
@@ -159,54 +181,6 @@ class Access:
         secure = request.scope["scheme"] == "https" or origin.startswith("https:")
         # With no path, the browser limits the cookie to the app's prefix as the browser sees it.
         response.set_cookie(self._cookie, value, age, path=None, secure=secure, httponly=True)
-
-
-class SignOuts:
-    """The ended sessions: all of them in the store, and this process's own in memory too.
-
-    The store lists ended sessions rather than live ones, so signing in works while it is down.
-    """
-
-    def __init__(self, view: HandlerView, env: object) -> None:
-        self._view, self._env = view, env
-        self._expiries: dict[str, float] = {}
-        self._retries: set[asyncio.Task[None]] = set()
-
-    async def has(self, session_id: str) -> bool:
-        """Whether the session was signed out. Raises StoreUnavailable if that can't be known."""
-        return (
-            session_id in self._expiries
-            or await self._view.recall(_sign_out_key(session_id), self._env) is not None
-        )
-
-    async def add(self, session_id: str, expires_at: float) -> None:
-        """End a session. If the store is down, it is told as soon as it is back."""
-        now = clock().time()
-        self._expiries = {each: at for each, at in self._expiries.items() if at > now}
-        self._expiries[session_id] = expires_at
-        if not await self._save(session_id, expires_at):
-            log.warning("a sign-out will reach other replicas when the store is available again")
-            retry = asyncio.create_task(self._keep_trying(session_id, expires_at))
-            self._retries.add(retry)  # the loop's own reference is weak
-            retry.add_done_callback(self._retries.discard)
-
-    async def _save(self, session_id: str, expires_at: float) -> bool:
-        # A minute longer than the cookie, for a replica whose clock is behind.
-        ttl = max(0, expires_at - clock().time()) + 60
-        with suppress(StoreUnavailable):
-            await self._view.remember(_sign_out_key(session_id), "ended", ttl, self._env)
-            return True
-        return False
-
-    async def _keep_trying(self, session_id: str, expires_at: float) -> None:
-        while clock().time() < expires_at:
-            await asyncio.sleep(RETRY_SECONDS)
-            if await self._save(session_id, expires_at):
-                return
-
-
-def _sign_out_key(session_id: str) -> str:
-    return f"web-sessions/{session_id}"
 
 
 def equal_in_constant_time(offered: str, expected: str) -> bool:

@@ -14,28 +14,27 @@ from starlette.routing import Route
 from starlette.types import Lifespan
 
 from cronroute import CronHandler, StoreUnavailable, ValidationError
-from cronroute.hosts.web import api, controls, page, rendering
-from cronroute.hosts.web.access import Access, SignOuts
-from cronroute.hosts.web.arguments import as_client_error
-from cronroute.hosts.web.messages import reply
+from cronroute.hosts.web import api, page
+from cronroute.hosts.web.access import Access
+from cronroute.hosts.web.messages import as_client_error, reply
 from cronroute.hosts.web.secrets import Redactor, check_token
 from cronroute.hosts.web.site import Site
-from cronroute.hosts.web.webhooks import Webhook, receive
+from cronroute.hosts.web.webhooks import Webhook, WebhookError, receive
 from cronroute.runtime.arguments import Duration, count, seconds
 
 View = Callable[[Site, Request], Awaitable[Response]]
 AccessCheck = Callable[[Request], Awaitable[None]]
 
 TASK_ROUTES: list[tuple[str, list[str], View]] = [
-    ("fire", ["POST"], controls.fire),
-    ("cancel", ["POST"], controls.cancel),
-    ("pause", ["POST"], controls.pause),
-    ("resume", ["POST"], controls.resume),
-    ("rerun", ["POST"], controls.rerun),
-    ("backfill", ["GET", "POST"], controls.backfill),
+    ("fire", ["POST"], api.fire),
+    ("cancel", ["POST"], api.cancel),
+    ("pause", ["POST"], api.pause),
+    ("resume", ["POST"], api.resume),
+    ("rerun", ["POST"], api.rerun),
+    ("backfill", ["GET", "POST"], api.backfill),
     ("schedules", ["GET"], api.schedules),
 ]
-NEED_NO_STORE = (api.tick, api.tasks, api.explain, controls.fire)
+NEED_NO_STORE = (api.tick, api.tasks, api.explain, api.fire)
 HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
@@ -88,11 +87,10 @@ def create_app(
     if not isinstance(handler, CronHandler):
         raise ValidationError(f"create_app takes a CronHandler, not a {type(handler).__name__}.")
     key, hooks = check_token(token), _check_webhooks(webhooks)
-    access = Access(key, SignOuts(handler.view, env))
+    access = Access(key, handler.view, env)
     redact = Redactor([key, *(secret for hook in hooks for secret in hook.verifier.secrets)])
     body_limit, grace = count(max_body, "max_body"), seconds(overdue_after, "overdue_after")
-    site = Site(handler, env, access, redact, body_limit, grace)
-    site.lifespan_pending = lifespan is not None
+    site = Site(handler, env, access, redact, body_limit, grace, lifespan_pending=bool(lifespan))
 
     user = access.require_token_or_session
     table: list[tuple[str, list[str], View, AccessCheck | None]] = [
@@ -114,7 +112,7 @@ def create_app(
         ("/refresh", ["POST"], page.status, None),  # it only reads: see page.status
         ("/sign-in", ["GET", "POST"], page.sign_in, None),
         ("/sign-out", ["POST"], page.sign_out, None),
-        ("/static/{version}/{asset}", ["GET"], rendering.asset, None),
+        ("/static/{version}/{asset}", ["GET"], page.asset, None),
     ]
     app = Starlette(
         routes=[_route(site, *row) for row in table],
@@ -169,6 +167,8 @@ def _route(
                 return _with_headers(await view(site, request))
         except HTTPException:
             raise
+        except WebhookError as error:
+            raise HTTPException(error.status, error.message) from None
         except ClientDisconnect:
             raise HTTPException(400, "The body was cut short.") from None
         except Exception as error:

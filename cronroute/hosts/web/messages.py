@@ -1,9 +1,11 @@
-"""Reads the bodies of requests, and writes JSON replies."""
+"""Reads the bodies and arguments of requests, and writes JSON replies."""
 
 import json
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import datetime, tzinfo
 from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl, quote
@@ -12,11 +14,19 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from cronroute import LockHeld, UnroutedTick, ValidationError
+from cronroute.hosts.times import read_time_as_typed
+from cronroute.schedule import resolve_zone
+
+LONGEST_PAGE = 1000
+FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+to_json = json.JSONEncoder(default=datetime.isoformat).encode
+
 
 def reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Make a JSON response."""
     # JSONResponse can't encode the lone surrogate that a file name in an error may hold.
-    return Response(json.dumps(content), status, headers, "application/json")
+    return Response(to_json(content), status, headers, "application/json")
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -31,6 +41,11 @@ async def read_body(request: Request, limit: int) -> bytes:
         if len(body) > limit:
             raise too_large
     return bytes(body)
+
+
+async def read_json(request: Request, limit: int, if_empty: object = None) -> Any:
+    body = await read_body(request, limit)
+    return parse_json(body, strict=True) if body.strip() else if_empty
 
 
 def parse_json(body: bytes | str, *, strict: bool = False) -> Any:
@@ -49,7 +64,6 @@ def _finite_number(text: str) -> float:
 
 
 def form_pairs(body: bytes) -> list[tuple[str, str]]:
-    """Return each name and value of a URL-encoded form, in order."""
     return parse_qsl(body.decode(errors="replace"), keep_blank_values=True)
 
 
@@ -68,38 +82,87 @@ def text_at(payload: Any, *path: str) -> str:
     return str(payload) if isinstance(payload, str | int) else ""
 
 
+class Arguments:
+    """Values by name. An empty one counts as missing. Each method raises ValidationError.
+
+    Args:
+        values: From a query or from JSON.
+        known: If given, any other name is refused, so that a typo doesn't pass unnoticed.
+    """
+
+    def __init__(self, values: Mapping[str, Any], known: Collection[str] | None = None) -> None:
+        self._values = {name: value for name, value in values.items() if value not in ("", None)}
+        if known is not None and (unknown := self._values.keys() - known):
+            raise ValidationError(f"{min(unknown)!r:.60} is none of {', '.join(known)}.")
+
+    def text(self, name: str) -> str | None:
+        """Return text as it is, and a whole number, as ids often are, as text."""
+        value = self._values.get(name)
+        if type(value) not in (str, int, type(None)):
+            raise ValidationError(f"{name} is text, not {value!r:.60}.")
+        return None if value is None else str(value)
+
+    def flag(self, name: str) -> bool:
+        """Return true or false. The default is false."""
+        value = self._values.get(name, False)
+        if (flag := FLAGS.get(str(value).lower())) is None:
+            raise ValidationError(f"{name} is true or false, not {value!r:.60}.")
+        return flag
+
+    def limit(self, default: int = 100) -> int:
+        """Return the size of the page that was asked for."""
+        if (text := self.text("limit")) is None:
+            return default
+        if not re.fullmatch("[0-9]{1,4}", text) or not 0 < int(text) <= LONGEST_PAGE:
+            raise ValidationError(f"limit is a number from 1 to {LONGEST_PAGE}, not {text!r:.60}.")
+        return int(text)
+
+    def zone(self) -> tzinfo | None:
+        """Return the zone in `timezone`."""
+        # In a query, the "+" of "UTC+02:00" arrives as a space unless it was escaped.
+        name = re.sub(r" (?=[0-9])", "+", (self.text("timezone") or "").strip())
+        return resolve_zone(name) if name else None
+
+    def moment(self, name: str) -> datetime:
+        """Return a time that must be given. With no offset it is in `timezone`, or naive."""
+        moment = read_moment(self.text(name) or "", name)
+        return moment.replace(tzinfo=moment.tzinfo or self.zone())
+
+
+def read_moment(text: str, what: str) -> datetime:
+    # In a query, the "+" of an offset that wasn't escaped arrives as a space.
+    return read_time_as_typed(re.sub(r"(:[0-9.]+) (?=[0-9:]{2,5}$)", r"\1+", text.strip()), what)
+
+
+@contextmanager
+def as_client_error(status: int = 400) -> Iterator[None]:
+    """Turn an error that the request's input caused into this status, and a busy task into 409."""
+    try:
+        yield
+    except (ValidationError, UnroutedTick) as error:
+        raise HTTPException(status, str(error)) from None
+    except LockHeld as error:
+        raise HTTPException(409, str(error)) from None
+
+
 class Delivery:
     """One request to a webhook, as its `verify` and `event` functions get it.
 
     Attributes:
         method: The HTTP method, in capitals.
+        url: The address that the sender used, as far as a proxy's X-Forwarded headers tell.
         headers: The headers. Their names are case-insensitive.
         query: The query's parameters. One that comes more than once is a list.
         body: The body, exactly as it was sent.
     """
 
     def __init__(self, request: Request, body: bytes) -> None:
+        # It doesn't keep the request, so that an isolated task can be sent a copy.
         self.method = request.method
+        self.url = _forwarded_url(request)
         self.headers: Mapping[str, str] = request.headers
         self.query: Mapping[str, Any] = parse_form(request.scope["query_string"])
         self.body = body
-        self._scope = request.scope
-
-    @property
-    def url(self) -> str:
-        """The address that the sender used, as far as a proxy's X-Forwarded headers tell."""
-
-        def forwarded(name: str, default: str) -> str:
-            return self.headers.get(f"x-forwarded-{name}", default).partition(",")[0].strip()
-
-        scope = self._scope
-        path = (scope.get("raw_path") or b"").decode("latin-1") or quote(scope["path"])
-        prefix = forwarded("prefix", "").rstrip("/")
-        if not path.startswith(f"{prefix}/"):
-            path = prefix + path
-        query = scope["query_string"].decode("latin-1")
-        host = forwarded("host", self.headers.get("host", ""))
-        return f"{forwarded('proto', scope['scheme'])}://{host}{path}{query and '?'}{query}"
 
     @cached_property
     def payload(self) -> Any:
@@ -116,3 +179,17 @@ class Delivery:
 
     def __repr__(self) -> str:
         return f"<Delivery: {self.method} of {len(self.body)} bytes>"
+
+
+def _forwarded_url(request: Request) -> str:
+    def forwarded(name: str, default: str) -> str:
+        return request.headers.get(f"x-forwarded-{name}", default).partition(",")[0].strip()
+
+    scope = request.scope
+    path = (scope.get("raw_path") or b"").decode("latin-1") or quote(scope["path"])
+    prefix = forwarded("prefix", "").rstrip("/")
+    if not path.startswith(f"{prefix}/"):
+        path = prefix + path
+    query = scope["query_string"].decode("latin-1")
+    host = forwarded("host", request.headers.get("host", ""))
+    return f"{forwarded('proto', scope.get('scheme', 'http'))}://{host}{path}{query and '?'}{query}"

@@ -1,29 +1,38 @@
 """The status page and its sign-in. Every address in them is relative, so any prefix works."""
 
-from datetime import datetime
+import json
+from datetime import datetime, tzinfo
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any
 from urllib.parse import urlencode
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from cronroute import Health, StoreUnavailable
+from cronroute import Health, StoreUnavailable, describe_cron
 from cronroute.hosts.web.access import CHALLENGE, equal_in_constant_time
-from cronroute.hosts.web.arguments import as_client_error
-from cronroute.hosts.web.messages import form_pairs, parse_json, read_body
-from cronroute.hosts.web.rendering import render
+from cronroute.hosts.web.messages import as_client_error, form_pairs, read_body, read_json
 from cronroute.hosts.web.site import Site
-from cronroute.hosts.web.states import STATES, States
-from cronroute.hosts.web.table import Table, View
+from cronroute.hosts.web.table import STATES, Table, View
 from cronroute.hosts.web.timeline import outlook
 from cronroute.runtime.clock import clock
-from cronroute.schedule import DIALECTS
+from cronroute.schedule import DIALECTS, zone_name
 
 LARGEST_VIEW = 8 * 1024 * 1024  # bytes: it may name every task
 VIEW_PARAMETERS = ("q", "show", "page")
+UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
+
+MEDIA_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+ASSETS = {each.name: each.read_bytes() for each in (files(__package__) / "static").iterdir()}
+# It is part of the path, so that it covers the scripts that other scripts import.
+ASSETS_VERSION = sha256(b"".join(ASSETS[name] for name in sorted(ASSETS))).hexdigest()[:8]
 
 
 async def status(site: Site, request: Request) -> Response:
-    """`/` and `/refresh`: show the status page, or the sign-in form.
+    """Show the status page, or the sign-in form.
 
     The page refreshes itself with a POST, only because its view may not fit in a URL.
     """
@@ -35,8 +44,7 @@ async def status(site: Site, request: Request) -> Response:
     except StoreUnavailable as error:
         outage = str(error)
     site.validate()
-    body = await read_body(request, LARGEST_VIEW)
-    view = View.read(request.query_params, parse_json(body) if body else {})
+    view = View.read(request.query_params, await read_json(request, LARGEST_VIEW, if_empty={}))
     now = datetime.fromtimestamp(clock().time(), handler.timezone)
 
     table, read_at = None, None
@@ -52,8 +60,8 @@ async def status(site: Site, request: Request) -> Response:
         # state only if it was live when that was read, and so could have seen it then.
         if (last := site.last_health) and (has_token or access.was_signed_in(session, last[0])):
             read_at, health = datetime.fromtimestamp(last[0], now.tzinfo), last[1]
-        table = Table(site, view, now, States(handler, health))
-    return render(
+        table = Table(site, view, now, health)
+    return _render(
         "status.html",
         csrf=session and session.csrf_token,
         redact=site.redact,
@@ -72,7 +80,7 @@ async def status(site: Site, request: Request) -> Response:
 
 
 async def sign_in(site: Site, request: Request) -> Response:
-    """`/sign-in`: show the form, or check its token and start a session."""
+    """Show the form, or check its token and start a session."""
     if request.method != "POST":
         return _sign_in_form(request)
     if not site.access.is_token((await _form_field(request, "token")).encode()):
@@ -83,7 +91,6 @@ async def sign_in(site: Site, request: Request) -> Response:
 
 
 async def sign_out(site: Site, request: Request) -> Response:
-    """`/sign-out`: end the session."""
     session = site.access.read_cookie(request)
     if session is None:
         return _sign_in_form(request)
@@ -92,15 +99,14 @@ async def sign_out(site: Site, request: Request) -> Response:
     is_from_our_origin = request.headers.get("origin", "null") != "null"
     offered = await _form_field(request, "csrf")
     if not is_from_our_origin and not equal_in_constant_time(offered, session.csrf_token):
-        return render("sign_out.html", 403, csrf=session.csrf_token)
+        return _render("sign_out.html", 403, csrf=session.csrf_token)
     response = RedirectResponse("./", 303)
     await site.access.sign_out(session, request, response)
     return response
 
 
 def _sign_in_form(request: Request, *, refused: bool = False) -> Response:
-    """`refused` says that a wrong token was just tried."""
-    response = render("sign_in.html", 401, refused=refused, view_query=_view_query(request))
+    response = _render("sign_in.html", 401, refused=refused, view_query=_view_query(request))
     response.headers.update(CHALLENGE)
     return response
 
@@ -113,3 +119,76 @@ def _view_query(request: Request) -> str:
 
 async def _form_field(request: Request, name: str) -> str:
     return dict(form_pairs(await read_body(request, 16_384))).get(name, "")
+
+
+def _render(template: str, status: int = 200, **context: Any) -> Response:
+    text = _templates.get_template(template).render(context)
+    return HTMLResponse(text.encode(errors="backslashreplace"), status)
+
+
+async def asset(site: Site, request: Request) -> Response:
+    if (name := request.path_params["asset"]) not in ASSETS:
+        raise HTTPException(404)
+    # In a rolling deploy, a replica may be asked for another release's version.
+    is_current = request.path_params["version"] == ASSETS_VERSION
+    headers = {"Cache-Control": "max-age=31536000"} if is_current else {}
+    return Response(ASSETS[name], 200, headers, MEDIA_TYPES[name.rpartition(".")[2]])
+
+
+def span(seconds: float) -> str:
+    """Write a length of time in its two largest units. Seconds show only below five minutes.
+
+    Example:
+        >>> span(45), span(750), span(70 * 3600)
+        ('45 s', '12 min', '2 d 22 h')
+    """
+    left = max(int(seconds), 1)
+    left -= left % 60 if left >= 300 else 0
+    parts: list[tuple[int, str]] = []
+    for size, unit in UNITS:
+        amount, left = divmod(left, size)
+        if amount or parts:
+            parts.append((amount, unit))
+    return " ".join(f"{amount:,} {unit}" for amount, unit in parts[:2] if amount)
+
+
+def duration(seconds: float) -> str:
+    """Like `span`, but in milliseconds below a second."""
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else span(seconds)
+
+
+def moment(at: datetime, zone: tzinfo | None = None) -> str:
+    """Write a date and time in full, in `zone` or else its own. Seconds show unless they are 0.
+
+    Example:
+        >>> moment(datetime.fromisoformat("2027-01-04T09:30Z"))
+        'Mon 4 Jan 2027, 09:30 UTC'
+    """
+    at = at.astimezone(zone) if zone else at
+    label = at.strftime("%Z")
+    if label.startswith(("+", "-")):  # many zones have no abbreviation, only "+04"
+        label = f"UTC{label}"
+    time = at.strftime("%H:%M:%S" if at.second else "%H:%M")
+    return f"{at:%a} {at.day} {at:%b %Y}, {time} {label}"
+
+
+_templates = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters.update(
+    span=span,
+    duration=duration,
+    describe=describe_cron,
+    moment=moment,
+    wall_time=lambda at, zone: f"{at.astimezone(zone):%Y-%m-%dT%H:%M:%S}",
+    zone_name=zone_name,
+    number="{:,}".format,
+    json=json.dumps,  # for attributes, which would change the line breaks of plain text
+    readable_json=lambda value: json.dumps(value, ensure_ascii=False),
+    asset=lambda name: f"static/{ASSETS_VERSION}/{name}",
+)

@@ -22,7 +22,7 @@ from cronroute import (
 from cronroute.core.report import report_of
 from cronroute.hosts.overview import WENT_WRONG, AsJson
 from cronroute.hosts.web.access import Access
-from cronroute.hosts.web.messages import reply
+from cronroute.hosts.web.messages import as_client_error, reply
 from cronroute.hosts.web.secrets import Redactor
 from cronroute.runtime.clock import clock
 from cronroute.runtime.tasks import cancel_and_wait
@@ -71,12 +71,17 @@ class Site:
         except ValidationError as error:
             raise HTTPException(500, str(error)) from None
 
+    def task_named(self, request: Request, name: str | None) -> str:
+        """Return the task's name that is in the path, or else `name`. An unknown one is a 404."""
+        with as_client_error(404):
+            return self.handler.view.task(request.path_params.get("task_name", name or "")).name
+
     async def run(self, call: Awaitable[Report]) -> Report:
         """Await a call to the handler, and return its report even if tasks failed.
 
         The tasks carry on if the request is cancelled.
         """
-        return await asyncio.shield(self.track(asyncio.create_task(report_of(call))))
+        return await asyncio.shield(self.track(report_of(call)))
 
     async def read_health(self) -> Health:
         """Return the health of all the tasks, and remember it. Raises StoreUnavailable."""
@@ -109,14 +114,14 @@ class Site:
             del self._used_keys[next(iter(self._used_keys))]
 
     def require_store(self) -> None:
-        """Raise a 501 if the handler has no store."""
         if self.handler.store is None:
             raise HTTPException(
                 501, "This handler has no store, so it keeps no runs. Give it store=."
             )
 
-    def track(self, work: asyncio.Task[T]) -> asyncio.Task[T]:
-        """Keep `work` alive after its request has ended, and wait for it at shutdown."""
+    def track(self, call: Awaitable[T]) -> asyncio.Task[T]:
+        """Keep a call going after its request has ended, and wait for it at shutdown."""
+        work = asyncio.ensure_future(call)
         self._running.add(work)
         work.add_done_callback(self._running.discard)
         return work

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
@@ -10,13 +11,15 @@ from typing import Any, NamedTuple, Self
 
 from starlette.exceptions import HTTPException
 
-from cronroute import Problem, Run, Status, StoredSchedule
-from cronroute.hosts.overview import WENT_WRONG, TaskView, view_of
+from cronroute import CronHandler, Health, Problem, Run, Status, StoredSchedule
+from cronroute.hosts.overview import FAR_FUTURE, WENT_WRONG, TaskView, view_of
 from cronroute.hosts.web import timeline
 from cronroute.hosts.web.site import Site
-from cronroute.hosts.web.states import STATES, States
+from cronroute.runtime.clock import clock
 from cronroute.view import TaskInfo
 
+STATES = ("failing", "stuck", "overdue", "paused", "running")  # the worst first
+RUNS_COMPARED = 24  # to tell whether a task is ever due without its paused dependency
 TASKS_SHOWN = 50
 RUNS_SHOWN = 10
 SCHEDULES_SHOWN = 10
@@ -61,6 +64,86 @@ class View:
         return self.choices.get((what, task, schedule_id), "")
 
 
+class States:
+    """What one reading of `health()` means for each task, given which tasks it is joined to.
+
+    Attributes:
+        tasks: By name, in the order they were added.
+        problems: By task, the worst first. A healthy task has no entry.
+        counts: How many tasks are in each of `STATES`.
+        held: For each task that a pause keeps from running, the name of the paused task.
+    """
+
+    def __init__(self, handler: CronHandler[Any], health: Health) -> None:
+        self.paused, self.running = health.paused, health.running
+        self.tasks = {task.name: task for task in handler.view.tasks()}
+        self.problems: dict[str, list[Problem]] = {}
+        for problem in sorted(health.problems, key=lambda each: STATES.index(each.kind)):
+            self.problems.setdefault(problem.task, []).append(problem)
+        notable = {*self.problems, *self.paused, *self.running}
+        self.counts = Counter(state for name in notable for state in self.of(name))
+        self.held = self._find_held()
+
+    def of(self, name: str) -> set[str]:
+        """Those of `STATES` that the task is in."""
+        states: set[str] = {problem.kind for problem in self.problems.get(name, ())}
+        if name in self.paused:
+            states.add("paused")
+        if name in self.running:
+            states.add("running")
+        return states
+
+    def _dependents(self, name: str) -> list[TaskInfo]:
+        return list(self.tasks[name].dependents.values()) if name in self.tasks else []
+
+    def _find_held(self) -> dict[str, str]:
+        held = {name: name for name in self.paused if name in self.tasks}
+        pending = list(held)
+        for name in pending:  # it grows as it is read
+            for task in self._dependents(name):
+                stopped = [each in held and self._always_with(task, each) for each in task.after]
+                is_held = any(stopped) if task.task.run_if == "succeeded" else all(stopped)
+                if is_held and task.name not in held:
+                    held[task.name] = held[name]
+                    pending.append(task.name)
+        return held
+
+    def _always_with(self, task: TaskInfo, dependency: str) -> bool:
+        coming = task.instants(math.ceil(clock().time()), FAR_FUTURE, forward=True)
+        return all(map(self.tasks[dependency].is_due, islice(coming, RUNS_COMPARED)))
+
+    def not_held(self) -> list[TaskInfo]:
+        """The tasks that will run when they are due."""
+        return [task for task in self.tasks.values() if task.name not in self.held]
+
+    def upstream(self, name: str) -> list[str]:
+        """Every task that this one runs after, nearest first."""
+        found = list(self.tasks[name].after) if name in self.tasks else []
+        for later in found:  # it grows as it is read
+            found += [each for each in self.tasks[later].after if each not in found]
+        return found
+
+    def chain(self, name: str, *, upstream: bool = False) -> list[str]:
+        """What a run by hand runs: the task, its followers, and its dependencies if `upstream`."""
+        found = [name]
+        before = self.upstream(name) if upstream else []
+        for each in found:  # it grows as it is read
+            for task in self._dependents(each):
+                if task.follows and task.name not in found and {*task.after} <= {*found, *before}:
+                    found.append(task.name)
+        return found + before
+
+    def for_dialog(self, name: str) -> dict[str, Any]:
+        """What the page's dialog says before it runs this task by hand."""
+        alone, with_upstream = self.chain(name), self.chain(name, upstream=True)
+        return {
+            "task": name,
+            "upstream": self.upstream(name),
+            "paused": [each for each in alone if each in self.paused],
+            "pausedWithUpstream": [each for each in with_upstream if each in self.paused],
+        }
+
+
 class History(NamedTuple):
     """One page of a task's runs, newest first."""
 
@@ -70,8 +153,6 @@ class History(NamedTuple):
 
 
 class ScheduleRow(NamedTuple):
-    """A stored schedule."""
-
     stored: StoredSchedule
     problems: list[Problem]
     recent: list[Run]
@@ -108,10 +189,11 @@ class Table:
     """
 
     def __init__(
-        self, site: Site, view: View, now: datetime, states: States, gone: Iterable[str] = ()
+        self, site: Site, view: View, now: datetime, health: Health, gone: Iterable[str] = ()
     ) -> None:
         """`gone` names the tasks that the handler lacks, but that have stored schedules."""
-        self._site, self._view, self._now, self.states = site, view, now, states
+        self._site, self._view, self._now = site, view, now
+        self.states = states = States(site.handler, health)
         words = view.search.casefold().split()
         listed = dict.fromkeys([*states.tasks, *states.problems, *gone])
         found = [name for name in listed if all(word in name.casefold() for word in words)]
@@ -142,15 +224,14 @@ class Table:
     @classmethod
     async def read(cls, site: Site, view: View, now: datetime) -> Self:
         """Make the table from what the store holds now. Raises StoreUnavailable."""
-        handler = site.handler
-        states = States(handler, await site.read_health())
+        handler, health = site.handler, await site.read_health()
         with_schedules = set(await handler.schedules.tasks(env=site.env))
         gone = [
             name
-            for name in sorted(with_schedules - states.tasks.keys())
+            for name in sorted(with_schedules - handler.tasks.keys())
             if await handler.schedules.list(name, limit=1, env=site.env)
         ]
-        table = cls(site, view, now, states, gone)
+        table = cls(site, view, now, health, gone)
         names = [row.task.name for row in table.rows]
         recent = await handler.latest_runs(names, RUNS_SHOWN + 1, env=site.env)
         await asyncio.gather(

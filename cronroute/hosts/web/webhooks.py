@@ -119,7 +119,7 @@ def _body_or_query(delivery: Delivery) -> EventParts:
 async def receive(webhook: Webhook, site: Site, request: Request) -> Response:
     """Handle one request to a webhook: verify it, run its event, and reply."""
     try:
-        delivery = Delivery(_detached(request), await read_body(request, site.max_body))
+        delivery = Delivery(request, await read_body(request, site.max_body))
         if webhook.verifier.is_probe(delivery):
             return webhook.verifier.acknowledge()
         await _verify(webhook, site, delivery)
@@ -128,16 +128,15 @@ async def receive(webhook: Webhook, site: Site, request: Request) -> Response:
         log.warning("webhook %r put off a request: %s", webhook.name, one_line(str(error)))
         raise _try_again() from None
     except (HTTPException, WebhookError) as error:
-        refusal = _refusal(error)
-        log.warning("webhook %r refused a request: %s", webhook.name, one_line(str(refusal)))
-        raise refusal from None
+        log.warning("webhook %r refused a request: %s", webhook.name, one_line(str(error)))
+        raise
     if isinstance(event, Response):
         return event
     response = webhook.verifier.acknowledge()
     if webhook.wait:
         _raise_unless_done(await site.run(site.handler(event, site.env)))
         return response
-    work = await asyncio.shield(site.track(asyncio.create_task(_accept(site, event))))
+    work = await asyncio.shield(site.track(_accept(site, event)))
     if work.done():
         _raise_unless_done(work.result())
     else:
@@ -145,12 +144,6 @@ async def receive(webhook: Webhook, site: Site, request: Request) -> Response:
         # A mounted app has no lifespan in which to wait.
         response.background = BackgroundTask(_wait_after_reply, webhook, work)
     return response
-
-
-def _detached(request: Request) -> Request:
-    """The request without its server and app, so that an isolated task can be sent a copy."""
-    names = ("type", "method", "scheme", "path", "raw_path", "query_string", "headers")
-    return Request({name: request.scope[name] for name in names if name in request.scope})
 
 
 async def _accept(site: Site, event: Event) -> asyncio.Task[Report]:
@@ -212,12 +205,8 @@ def _raise_unless_done(report: Report) -> None:
     if report.deferred or len(refusals) < len(errors):
         raise _try_again()
     if refusals:
-        raise _refusal(max(refusals, key=lambda error: error.status))
+        raise max(refusals, key=lambda error: error.status)
 
 
 def _try_again() -> HTTPException:
     return HTTPException(503, "Not now. Deliver it again.", {"Retry-After": "30"})
-
-
-def _refusal(error: HTTPException | WebhookError) -> HTTPException:
-    return HTTPException(error.status, error.message) if isinstance(error, WebhookError) else error

@@ -135,13 +135,13 @@ def test_the_query_gives_a_ticks_zone(zone):
         ("cron=61 * * * *", {}, "61"),
         ("cron=", {}, "0 fields"),
         ("cron=5 * * * *", {}, "No task has the schedule"),
-        ("at=yesterday", {}, "such as 2027"),
-        ("at=", {}, "such as 2027"),
-        ("at=1803888000000", {}, "epoch seconds"),
-        ("at=0001-01-01T00:00%2B05:00", {}, "such as 2027"),
+        ("at=yesterday", {}, "is not a time"),
+        ("at=", {}, "is not a time"),
+        ("at=1803888000000", {}, "Unix seconds"),
+        ("at=0001-01-01T00:00%2B05:00", {}, "is not a time"),
         ("at=2027-03-01T10:00Z", {}, "in the future"),
         ("", {"x-vercel-cron-schedule": "soon"}, "soon"),
-        ("", {"x-cloudscheduler-scheduletime": "noon"}, "such as 2027"),
+        ("", {"x-cloudscheduler-scheduletime": "noon"}, "is not a time"),
     ],
 )
 def test_a_bad_tick_is_a_400(query, headers, says):

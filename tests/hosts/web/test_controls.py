@@ -71,11 +71,11 @@ async def test_the_page_promises_a_run_only_if_no_pause_will_stop_it(options, is
         ("/tasks/t/cancel", {"schedule_id": "nobody"}, 400, "nobody"),
         ("/tasks/t/fire?schedule_id=nobody", {}, 400, "nobody"),
         ("/tasks/t/fire?schedule=acme", {}, 400, "'schedule' is none of"),
-        ("/tasks/t/rerun", {}, 400, "at is a time"),
+        ("/tasks/t/rerun", {}, 400, "at '' is not a time"),
         ("/tasks/t/rerun", {"at": "2024-01-01T00:30"}, 400, "2024"),
         ("/tasks/t/rerun", {"at": "2024-01-01", "upstream": "maybe"}, 400, "true or false"),
         ("/tasks/t/rerun", {"at": "2024-01-01", "timezone": "Mars"}, 400, "Mars"),
-        ("/tasks/t/backfill", {"start": "2024-01-01"}, 400, "end is a time"),
+        ("/tasks/t/backfill", {"start": "2024-01-01"}, 400, "end '' is not a time"),
         ("/tasks/t/backfill", RANGE | {"end": "2199-01-01"}, 400, "future"),
     ],
 )
