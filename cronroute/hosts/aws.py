@@ -7,7 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote_plus
 
@@ -34,6 +34,9 @@ MARGIN_SHARE = 0.2
 LONGEST_MARGIN = 5.0
 
 _SCHEDULER_INPUT = '{"time": "<aws.scheduler.scheduled-time>"}'
+
+# One event loop for the whole process, so that warm invocations can reuse async clients.
+_runner = asyncio.Runner()
 
 log = logging.getLogger("cronroute")
 
@@ -76,13 +79,11 @@ def lambda_handler(
         match event:
             case {"Records": [{"eventSource": "aws:sqs"}, *_] as records}:
                 return from_sqs(records, context)
-            case {"Event": "s3:TestEvent"} | {"Records": [{"eventSource": "aws:s3"}, *_]}:
-                if (events := _s3_events(event)) is None:
-                    raise _unknown_event_error(event)
-                messages = [Message([each]) for each in events]
-                _run_until_deadline(partial(deliver, handler, messages, env), context)
-                raise_unless_handled(messages)
-                return _summary(report for message in messages for report in message.reports)
+        if (events := _s3_events(event)) is not None:
+            messages = [Message([each]) for each in events]
+            _run_until_deadline(partial(deliver, handler, messages, env), context)
+            raise_unless_handled(messages)
+            return _summary(report for message in messages for report in message.reports)
         return _summary([_run_until_deadline(partial(handler, _tick(event), env), context)])
 
     def from_sqs(records: list[Any], context: Any) -> dict[str, Any]:
@@ -212,12 +213,6 @@ def _summary(reports: Iterable[Report]) -> dict[str, Any]:
     return {"runs": runs}
 
 
-@cache
-def _runner() -> asyncio.Runner:
-    """One event loop for the whole process, so that warm invocations can reuse async clients."""
-    return asyncio.Runner()
-
-
 def _run_until_deadline(work: Callable[[], Awaitable[T]], context: Any) -> T:
     """Run `work`. Shortly before Lambda's timeout, cancel it and raise TaskTimeout."""
     if asyncio._get_running_loop():
@@ -241,7 +236,7 @@ def _run_until_deadline(work: Callable[[], Awaitable[T]], context: Any) -> T:
         raise error
 
     try:
-        return _runner().run(before_deadline(), context=contextvars.copy_context())
+        return _runner.run(before_deadline(), context=contextvars.copy_context())
     finally:
         # A timed-out task's thread may still be running. Returning would freeze it, and it would
         # wake in a later invocation, perhaps hours on. So wait until it ends or Lambda kills it.

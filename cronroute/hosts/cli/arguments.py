@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
 
 from cronroute import Schedule, ValidationError, parse_cron
@@ -63,15 +63,6 @@ class _Commands:
         parser = self.add(name, about)
         parser.add_argument("task", metavar="TASK", help="the task's name")
         return parser
-
-
-class _OnlyOnce(Action):
-    """Refuses a repeated option. argparse would keep the last value and drop the others."""
-
-    def __call__(self, parser: ArgumentParser, args: Namespace, value: object, *_: object) -> None:
-        if getattr(args, self.dest) is not None:
-            parser.error(f"give {self.option_strings[0]} once: each tick has one schedule")
-        setattr(args, self.dest, value)
 
 
 def read_arguments(argv: Sequence[str] | None, prog: str, *, takes_app: bool) -> Namespace:
@@ -134,7 +125,7 @@ def _add_running(commands: _Commands) -> None:
     about = "run what is due and exit, for a scheduler that keeps the clock"
     tick = commands.add("tick", about)
     about = "the trigger's schedule (default: each minute)"
-    tick.add_argument("--cron", action=_OnlyOnce, metavar="EXPR", help=about)
+    tick.add_argument("--cron", action="append", metavar="EXPR", help=about)
     _add_zone_and_dialect(tick)
     add = tick.add_mutually_exclusive_group().add_argument
     add("--at", metavar="TIME", help="the scheduled time (default: now)")
@@ -295,7 +286,6 @@ def read_trigger(text: str, dialect: str, zone: str | tzinfo | None) -> Schedule
 
 
 def read_payload(text: str | None) -> object:
-    """The value of `--payload`, or ValidationError if it isn't JSON."""
     import json
 
     try:

@@ -90,7 +90,6 @@ def _lost_runs(handler: CronHandler[Any], triggers: list[Schedule], now: int) ->
 
 
 def triggers_command(args: Namespace) -> int:
-    """Print UTC expressions whose ticks cover every task."""
     output.reserve_stdout(args.undo)
     handler = load_app(args).handler
     proposed = handler.triggers(args.dialect, args.limit)

@@ -12,7 +12,6 @@ from cronroute.schedule import needs_seed, zone_name
 
 
 def explain_command(args: Namespace) -> int:
-    """Print an expression in words with its next runs, or in another dialect."""
     text = join_expression(args.expression)
     seed = args.seed
     if seed is None and needs_seed(text) and args.dialect == "standard":

@@ -81,13 +81,15 @@ async def _wait_for_others(handler: CronHandler[Any], runs: list[Run], env: Any)
 def _read_tick(args: Namespace) -> Tick:
     zone = None if args.timezone is None else resolve_zone(args.timezone)
     schedule = None
-    if args.cron is not None:
-        if not args.cron.strip():
+    if args.cron:
+        if len(args.cron) > 1:
+            raise ValidationError("Each tick has one schedule, so give --cron once.")
+        if not args.cron[0].strip():
             raise ValidationError(
                 "--cron is empty, as it is in a workflow that was started by hand."
                 " Give the trigger's expression, or run one task with `cronroute fire`."
             )
-        schedule = read_trigger(args.cron, args.dialect, zone)
+        schedule = read_trigger(args.cron[0], args.dialect, zone)
         zone = schedule.timezone
     at = now = datetime.fromtimestamp(args.started, UTC)
     if args.at is not None:

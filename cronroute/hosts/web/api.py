@@ -11,24 +11,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from cronroute import (
-    CronrouteError,
-    InvalidCron,
-    Run,
-    Status,
-    Tick,
-    ValidationError,
-    parse_cron,
-)
+from cronroute import CronrouteError, InvalidCron, Run, Status, Tick, ValidationError, parse_cron
 from cronroute.hosts.overview import WENT_WRONG, Json, overview
 from cronroute.hosts.web import vercel
-from cronroute.hosts.web.messages import (
-    Arguments,
-    read_json,
-    read_moment,
-    reply,
-    to_json,
-)
+from cronroute.hosts.web.messages import Arguments, read_json, read_moment, reply, to_json
 from cronroute.hosts.web.page import moment
 from cronroute.hosts.web.site import Site
 from cronroute.runtime.clock import CLOCK_SKEW, clock
@@ -44,7 +30,6 @@ log = logging.getLogger("cronroute")
 
 
 async def tick(site: Site, request: Request) -> Response:
-    """Run the tasks that are due, and reply with their runs."""
     calls = [site.handler(each, site.env) for each in _read_ticks(site, request)]
     reports = await asyncio.gather(*map(site.run, calls))
     return site.reply_with_runs([run for report in reports for run in report.all_runs()])
@@ -86,7 +71,6 @@ async def tasks(site: Site, request: Request) -> Response:
 
 
 async def runs(site: Site, request: Request) -> Response:
-    """List one page of history, newest first."""
     arguments = Arguments(request.query_params, RUN_FILTERS)
     limit, since, until = arguments.limit(), arguments.text("since"), arguments.text("until")
     found = await site.handler.history(
@@ -105,7 +89,6 @@ async def runs(site: Site, request: Request) -> Response:
 
 
 async def schedules(site: Site, request: Request) -> Response:
-    """List one page of a task's stored schedules, in the order of their ids."""
     arguments = Arguments(request.query_params, SCHEDULE_FILTERS)
     name = request.path_params.get("task_name", arguments.text("task"))
     # A task that has left the code may still have schedules.
@@ -141,7 +124,6 @@ async def health(site: Site, request: Request) -> Response:
 
 
 async def explain(site: Site, request: Request) -> Response:
-    """Describe an expression, and give its next three runs or why it has none."""
     arguments = Arguments(request.query_params)
     try:
         schedule = parse_cron(
@@ -168,7 +150,6 @@ async def explain(site: Site, request: Request) -> Response:
 
 
 async def fire(site: Site, request: Request) -> Response:
-    """Run a task now, with the JSON body as its payload."""
     query = Arguments(request.query_params, ("task", "upstream", "schedule_id"))
     name = site.task_named(request, query.text("task"))
     upstream, schedule_id = query.flag("upstream"), query.text("schedule_id")

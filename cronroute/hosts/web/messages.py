@@ -103,14 +103,12 @@ class Arguments:
         return None if value is None else str(value)
 
     def flag(self, name: str) -> bool:
-        """Return true or false. The default is false."""
         value = self._values.get(name, False)
         if (flag := FLAGS.get(str(value).lower())) is None:
             raise ValidationError(f"{name} is true or false, not {value!r:.60}.")
         return flag
 
     def limit(self, default: int = 100) -> int:
-        """Return the size of the page that was asked for."""
         if (text := self.text("limit")) is None:
             return default
         if not re.fullmatch("[0-9]{1,4}", text) or not 0 < int(text) <= LONGEST_PAGE:
@@ -118,7 +116,6 @@ class Arguments:
         return int(text)
 
     def zone(self) -> tzinfo | None:
-        """Return the zone in `timezone`."""
         # In a query, the "+" of "UTC+02:00" arrives as a space unless it was escaped.
         name = re.sub(r" (?=[0-9])", "+", (self.text("timezone") or "").strip())
         return resolve_zone(name) if name else None

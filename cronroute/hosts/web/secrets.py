@@ -56,7 +56,6 @@ class Redactor:
             logging.getLogger(name).addFilter(_redact_record)
 
     def __call__(self, text: str) -> str:
-        """Return the text with each secret replaced by "[hidden]"."""
         was_cut = len(text) >= LONGEST_REASON
         text = self._pattern.sub(HIDDEN, text)
         if was_cut:  # a long reason may end in the middle of a secret

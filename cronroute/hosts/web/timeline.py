@@ -24,7 +24,6 @@ class Outlook(NamedTuple):
 
 
 def outlook(all_tasks: Iterable[TaskInfo], now: datetime) -> Outlook:
-    """When these tasks are due."""
     by_timing: dict[Timing, list[TaskInfo]] = {}
     for task in all_tasks:
         timing = tuple((each.expression, each.timezone) for each in task.schedules)

@@ -117,7 +117,6 @@ def _body_or_query(delivery: Delivery) -> EventParts:
 
 
 async def receive(webhook: Webhook, site: Site, request: Request) -> Response:
-    """Handle one request to a webhook: verify it, run its event, and reply."""
     try:
         delivery = Delivery(request, await read_body(request, site.max_body))
         if webhook.verifier.is_probe(delivery):
