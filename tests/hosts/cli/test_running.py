@@ -39,6 +39,19 @@ THREAD = WAITS.format("", "time.sleep(0.01)")
 BLOCKING = WAITS.format("async ", "time.sleep(0.01)")
 
 
+def start_run(cli, options=""):
+    """Start `run` with its clock up to a second ahead, so that its first instant comes soon."""
+    cli.write(
+        "hurry.py",
+        """
+        import time
+        real_time, ahead = time.time, (0.85 - time.time()) % 1
+        time.time = lambda: real_time() + ahead
+        """,
+    )
+    return cli.start(f"cronroute run jobs --env hurry {options}")
+
+
 def times(runs):
     return {run["scheduled_at"] for run in runs}
 
@@ -71,7 +84,7 @@ def test_a_result_is_printed_only_if_the_task_keeps_it(cli):
         @handler.task(after=sign_in, keep_result=True)
         def count(ctx): return len(ctx.results["sign_in"]["token"])
     """)
-    process = cli.start("cronroute run jobs --json --store none")
+    process = start_run(cli, "--json --store none")
     for line in ("fire jobs sign_in", "tick jobs --cron '* * * * * *'", "history jobs"):
         results = {(run["task"], run["result"]) for run in cli.json(f"cronroute {line}")}
         assert results == {("sign_in", None), ("count", 7)}
@@ -194,7 +207,7 @@ def test_a_closed_pipe_leaves_the_exit_code_to_the_tasks(sh):
 @pytest.mark.parametrize("app", [ASYNC, THREAD, BLOCKING], ids=["async", "thread", "blocking"])
 def test_run_drains_and_exits_0(cli, app, number):
     cli.app(app)
-    process = cli.start("cronroute run jobs")
+    process = start_run(cli)
     cli.wait_for_file("began")
     process.send_signal(number)
     process.wait_for("giving running tasks 25 s to finish")
@@ -210,7 +223,7 @@ def test_run_drains_and_exits_0(cli, app, number):
 @pytest.mark.parametrize("app", [ASYNC, THREAD], ids=["async", "thread"])
 def test_run_cancels_and_records_after_the_grace(cli, app):
     cli.app(app)
-    process = cli.start("cronroute run jobs --grace 50ms")
+    process = start_run(cli, "--grace 50ms")
     cli.wait_for_file("began")
     process.terminate()
     assert process.wait() == 0
@@ -220,7 +233,7 @@ def test_run_cancels_and_records_after_the_grace(cli, app):
 @pytest.mark.parametrize("app", [ASYNC, THREAD, BLOCKING], ids=["async", "thread", "blocking"])
 def test_a_second_signal_stops_at_once(cli, app):
     cli.app(app)
-    process = cli.start("cronroute run jobs --grace 1h")
+    process = start_run(cli, "--grace 1h")
     cli.wait_for_file("began")
     process.terminate()
     process.wait_for("a second signal")
@@ -231,7 +244,7 @@ def test_a_second_signal_stops_at_once(cli, app):
 
 def test_signals_that_come_together_count_as_one(cli):
     cli.app(ASYNC)
-    process = cli.start("cronroute run jobs")
+    process = start_run(cli)
     cli.wait_for_file("began")
     for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGINT, signal.SIGCONT):
         process.send_signal(number)
@@ -396,7 +409,7 @@ def test_an_error_keeps_its_lines_and_hides_its_secrets(cli):
 
 def test_run_prints_a_json_line_for_each_run_and_outlives_failures(cli):
     cli.app("@handler.task('* * * * * *')\ndef beat(): print('noise'); 1 / 0")
-    process = cli.start("cronroute run jobs --json --store none")
+    process = start_run(cli, "--json --store none")
     process.wait_for('"status": "failed"', times=2)
     process.terminate()
     assert process.wait() == 0
