@@ -7,11 +7,10 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from cronroute.errors import InvalidCron, NoMoreRuns, ValidationError
 from cronroute.schedule.bits import members
 from cronroute.schedule.parse.dialects import STANDARD, find_dialect
-from cronroute.schedule.parse.form import Cron, Form
+from cronroute.schedule.parse.form import Cron, Form, place
 from cronroute.schedule.parse.reader import read
 from cronroute.schedule.search.changes import EPOCH
 from cronroute.schedule.search.pattern import BACKWARD, FORWARD
-from cronroute.schedule.search.seek import place
 from cronroute.schedule.text import quote
 from cronroute.schedule.zones import portable, resolve_zone, zone_name
 

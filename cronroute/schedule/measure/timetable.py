@@ -117,7 +117,7 @@ def _split_by_day(start: int, end: int) -> Iterator[tuple[int, int, int]]:
 def _map_clock(
     zone: tzinfo, years: range, follows_clock: bool
 ) -> dict[tuple[int, int, int, bool], int]:
-    """`search.seek`'s rule for whole stretches of wall time.
+    """`WallTimes.seek`'s rule for whole stretches of wall time.
 
     The keys are (from, until, offset, is_gap) in seconds of the local day, and the values are
     the days on which that holds. All the times in a gap run at `from - offset`.

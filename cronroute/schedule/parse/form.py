@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
-from datetime import datetime, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import groupby
 
+from cronroute.errors import ValidationError
 from cronroute.schedule.bits import members
 from cronroute.schedule.parse.dialects import MACROS, STANDARD, Dialect
-from cronroute.schedule.search import seek as search
-from cronroute.schedule.search.changes import keeps_whole_minutes
+from cronroute.schedule.search.changes import EPOCH, ONE_DAY, SECOND, keeps_whole_minutes
 from cronroute.schedule.search.months import LAST, day_text, weekday_text
-from cronroute.schedule.search.pattern import Pattern
-from cronroute.schedule.zones import zone_name
+from cronroute.schedule.search.pattern import FORWARD, Pattern
+from cronroute.schedule.text import quote
+from cronroute.schedule.zones import READY, resolve_zone, zone_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
+
+
+def place(moment: datetime | None, zone: tzinfo | None) -> tuple[tzinfo, datetime]:
+    """The zone to work in, and the moment on its clock."""
+    if not isinstance(moment, datetime):
+        if moment is not None:
+            raise ValidationError(f"Expected a datetime, not {quote(moment)}.")
+        zone = zone or UTC
+        return zone, datetime.now(zone)
+    own = moment.tzinfo
+    if own is None:
+        zone = zone or UTC
+        return zone, datetime.combine(moment, moment.time(), zone)
+    if zone is None:
+        zone = own if type(own) in READY else resolve_zone(own)
+    try:
+        return zone, moment.astimezone(zone)
+    except OverflowError:  # datetime.min and datetime.max stand for "no limit"
+        return zone, moment.replace(tzinfo=zone)
 
 
 class Form:
@@ -63,12 +83,19 @@ class Form:
         self, given: tzinfo | None, start: datetime | None, forward: int
     ) -> datetime | None:
         """The nearest run strictly beyond `start`, which defaults to now."""
-        zone, start = search.place(start, given)
-        return search.nearest_by_seeking(self.seek, zone, start, forward)
+        zone, start = place(start, given)
+        whole = (start - EPOCH) // SECOND
+        found = self.seek(zone, whole + 1 if forward else whole - (not start.microsecond), forward)
+        try:
+            return None if found is None else (EPOCH + timedelta(0, found)).astimezone(zone)
+        except OverflowError:
+            return None
 
-    def is_run(self, given: tzinfo | None, moment: datetime) -> bool:
-        """Whether `moment` is exactly a run."""
-        return search.is_run_by_seeking(self.seek, *search.place(moment, given))
+    def is_run(self, given: tzinfo | None, time: datetime) -> bool:
+        """Whether `time` is exactly a run."""
+        zone, time = place(time, given)
+        instant = (time - EPOCH) // SECOND
+        return not time.microsecond and self.seek(zone, instant, FORWARD) == instant
 
     def runs(self, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
         """Every run strictly beyond `start`, nearest first."""
@@ -82,15 +109,59 @@ class Cron(Pattern, Form):
 
     __slots__ = ("dialect", "text", "zone")
 
-    # These functions take a pattern first, so they serve as methods with no extra call.
-    seek = search.seek
-    nearest = search.nearest
-    is_run = search.is_run
+    # Away from a clock change, wall time and real time move together, so `nearest` and `is_run`
+    # need no `seek`. They are the hot paths, so both have two shortcuts inline.
+    #
+    # - A datetime that is already in the zone to work in needs no `place`.
+    # - A wall time is neither skipped nor repeated if its offset is the same a day later: under
+    #   PEP 495 a time with fold=0 keeps the old offset until the gap or the repeat is over.
+
+    def nearest(
+        self, given: tzinfo | None, start: datetime | None, forward: int
+    ) -> datetime | None:
+        if type(start) is datetime and type(own := start.tzinfo) in READY and (given or own) is own:
+            zone: tzinfo = own  # type: ignore[assignment]
+        else:
+            zone, start = place(start, given)
+            if type(zone) not in READY:
+                return Form.nearest(self, zone, start, forward)
+        run = self.find(start, forward, zone)
+        if zone is UTC:
+            return run
+        try:
+            if run is not None and not start.fold:
+                before, after = zone.utcoffset(start), zone.utcoffset(run + ONE_DAY)
+                if forward and before == after and run - start < ONE_DAY:  # one look covers both
+                    return run
+                if zone.utcoffset(run) == after and before == zone.utcoffset(start + ONE_DAY):
+                    return run
+        except OverflowError:
+            return run
+        return Form.nearest(self, zone, start, forward)
+
+    def is_run(self, given: tzinfo | None, time: datetime) -> bool:
+        if type(time) is datetime and type(own := time.tzinfo) in READY and (given or own) is own:
+            zone: tzinfo = own  # type: ignore[assignment]
+        else:
+            zone, time = place(time, given)
+            if type(zone) not in READY:
+                return Form.is_run(self, zone, time)
+        try:
+            # From a second earlier, as the end of a gap is where its runs go.
+            if zone is not UTC and zone.utcoffset(time - SECOND) != zone.utcoffset(time + ONE_DAY):
+                return Form.is_run(self, zone, time)
+        except OverflowError:
+            pass
+        return not time.microsecond and self.holds(time)
 
     def runs(self, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
         import cronroute.schedule.search.odometer as odometer  # `next_run` starts sooner without it
 
-        return odometer.runs(self, zone, start, forward)
+        step_on = odometer.step_years if odometer.is_yearly(self) else odometer.step_times
+        while (run := self.nearest(zone, start, forward)) is not None:
+            yield (start := run)
+            if odometer.can_step_from(self, zone, run):
+                start = yield from step_on(self, zone, run, forward)
 
     def on_whole_minutes(self, zone: tzinfo) -> bool:
         return self.seconds.bits == 1 and keeps_whole_minutes(zone)
@@ -151,7 +222,7 @@ class AnyOf(Form):
         self, given: tzinfo | None, start: datetime | None, forward: int
     ) -> datetime | None:
         if start is None:  # every part must see the same "now"
-            given, start = search.place(start, given)
+            given, start = place(start, given)
         best = None
         for part in self._parts:
             run = part.nearest(given, start, forward)
@@ -159,8 +230,8 @@ class AnyOf(Form):
                 best = run
         return best
 
-    def is_run(self, given: tzinfo | None, moment: datetime) -> bool:
-        return any(part.is_run(given, moment) for part in self._parts)
+    def is_run(self, given: tzinfo | None, time: datetime) -> bool:
+        return any(part.is_run(given, time) for part in self._parts)
 
     def runs(self, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
         import heapq

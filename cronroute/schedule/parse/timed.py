@@ -11,8 +11,15 @@ from cronroute.schedule.parse.dialects import STANDARD
 from cronroute.schedule.parse.fields import FIRST_YEAR, Fault
 from cronroute.schedule.parse.form import Cron, Form
 from cronroute.schedule.parse.parser import read_fields, split_zone
-from cronroute.schedule.search import seek as search
-from cronroute.schedule.search.changes import DAY, EARLIEST, EPOCH, LATEST, keeps_whole_minutes
+from cronroute.schedule.search.changes import (
+    DAY,
+    EARLIEST,
+    EPOCH,
+    LATEST,
+    WallTimes,
+    keeps_whole_minutes,
+    when_clock_reaches,
+)
 from cronroute.schedule.text import quote, wall_time_text
 from cronroute.schedule.zones import READY, resolve_zone, zone_name
 
@@ -102,7 +109,7 @@ class ElapsedInterval(Interval):
         """The timestamp that the runs are counted from. The last answer is kept, as it is slow."""
         last_zone, origin = self._last_origin
         if zone is not last_zone and self.start is not None:
-            origin = search.when_clock_reaches(zone, self.start_wall)
+            origin = when_clock_reaches(zone, self.start_wall)
             self._last_origin = zone, origin
         return origin
 
@@ -145,13 +152,12 @@ class ElapsedInterval(Interval):
         return None
 
 
-class CalendarInterval(Interval):
+class CalendarInterval(WallTimes, Interval):
     """Days or weeks. Each run is at the wall time of `start`, as a fixed cron time would be."""
 
     __slots__ = ()
 
     follows_clock = False
-    seek = search.seek
 
     def wall_from(self, wall: int, forward: int) -> int | None:
         return self._step_from(self.start_wall, wall, forward)

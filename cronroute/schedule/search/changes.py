@@ -1,4 +1,7 @@
-"""When a zone's clocks change. All times are whole seconds since the epoch."""
+"""When a zone's clocks change, and the rule for the runs around a change.
+
+All times are whole seconds since the epoch.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from cronroute.schedule.memo import per_zone
 Change = tuple[int, int, int]
 
 DAY = 86400
-SECOND = timedelta(seconds=1)
+SECOND, ONE_DAY = timedelta(seconds=1), timedelta(days=1)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # The first and last seconds that a datetime can hold.
 EARLIEST, LATEST = -62_135_596_800, 253_402_300_799
@@ -78,3 +81,58 @@ def changes(zone: tzinfo, years: range) -> list[Change]:
     if zone.utcoffset(None) is not None:
         return []
     return [change for year in years for change in _in_year(zone, year)]
+
+
+def when_clock_reaches(zone: tzinfo, wall: int) -> int:
+    """The first instant at which the clock shows this wall time, or jumps over it."""
+    change, before, after = change_near(zone, wall)
+    return wall - before if wall - before < change else max(change, wall - after)
+
+
+class WallTimes:
+    """Times on the wall clock. A subclass finds them, and `seek` makes them runs in a zone."""
+
+    __slots__ = ()
+
+    follows_clock: bool
+
+    def wall_from(self, wall: int, forward: int) -> int | None:
+        """The nearest wall time at or beyond `wall`."""
+        raise NotImplementedError
+
+    def seek(self, zone: tzinfo, start: int, forward: int) -> int | None:
+        """The nearest run at or beyond `start`."""
+        try:
+            if zone is UTC:
+                return self.wall_from(start, forward)
+            rule = self._seek_real_time if self.follows_clock else self._seek_fixed_time
+            return rule(zone, start, forward)
+        except OverflowError:  # past the years that datetime has
+            return None
+
+    def _seek_fixed_time(self, zone: tzinfo, start: int, forward: int) -> int | None:
+        """Each wall time runs once: as soon as the clock has reached it or jumped over it."""
+        past = start - 1 if forward else start
+        change, before, after = change_near(zone, past)
+        reached = past + before if past < change else max(past + after, change - 1 + before)
+        wall = self.wall_from(reached + 1 if forward else reached, forward)
+        return None if wall is None else when_clock_reaches(zone, wall)
+
+    def _seek_real_time(self, zone: tzinfo, start: int, forward: int) -> int | None:
+        """It runs whenever the clock shows one of its wall times: twice, once or never."""
+        while True:
+            change, before, after = change_near(zone, start)
+            early = start < change
+            offset = before if early else after
+            wall = self.wall_from(start + offset, forward)
+            change_ahead = before != after and early == forward
+            if not change_ahead or (wall is not None and (wall - offset < change) == early):
+                if wall is None:
+                    return None
+                change, before, after = change_near(zone, wall)
+                first, second = wall - before, wall - after
+                copies = [first] * (first < change) + [second] * (second >= change)
+                for run in copies if forward else reversed(copies):
+                    if run >= start if forward else run <= start:
+                        return run
+            start = change if forward else change - 1

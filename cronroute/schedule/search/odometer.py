@@ -6,33 +6,29 @@ for each run. Near a clock change it hands over to the search, which knows the r
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from datetime import MAXYEAR, UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
 from itertools import product
 
 from cronroute.schedule.bits import lowest, members
+from cronroute.schedule.search.changes import ONE_DAY
 from cronroute.schedule.search.months import ALL_DAYS, LENGTHS, SHAPE, month_length
 from cronroute.schedule.search.pattern import BEYOND, Pattern
-from cronroute.schedule.search.seek import ONE_DAY, nearest
 from cronroute.schedule.zones import READY
+
+Steps = Generator[datetime, None, datetime]
 
 TWO_DAYS = timedelta(2)
 _IS_LEAP = [month_length(shapes[2]) == 29 for shapes in SHAPE]  # by year % 400
 
 
-def runs(pattern: Pattern, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
-    """Every run strictly beyond `start`."""
-    step_on = _step_years if _is_yearly(pattern) else _step_times
-    while (run := nearest(pattern, zone, start, forward)) is not None:
-        yield (start := run)
-        if zone is UTC or (
-            type(zone) in READY and pattern.holds(run) and _is_shown_once(zone, run)
-        ):
-            start = yield from step_on(pattern, zone, run, forward)
+def can_step_from(pattern: Pattern, zone: tzinfo, run: datetime) -> bool:
+    """Whether the run is one of the pattern's own times, and the clock shows it once."""
+    return zone is UTC or (type(zone) in READY and pattern.holds(run) and _is_shown_once(zone, run))
 
 
-def _is_yearly(pattern: Pattern) -> bool:
+def is_yearly(pattern: Pattern) -> bool:
     """Whether it runs at one date and time, which is the same in every year."""
     fields = pattern.months, pattern.days, pattern.hours, pattern.minutes, pattern.seconds
     if pattern.years or any(field.bits.bit_count() > 1 for field in fields):
@@ -52,10 +48,8 @@ def _in_order(bits: int, forward: int) -> tuple[int, ...]:
     return members(bits) if forward else members(bits)[::-1]
 
 
-def _step_years(
-    pattern: Pattern, zone: tzinfo, run: datetime, forward: int
-) -> Generator[datetime, None, datetime]:
-    """`_step_times` for one date and time, where only the year moves."""
+def step_years(pattern: Pattern, zone: tzinfo, run: datetime, forward: int) -> Steps:
+    """`step_times` for one date and time, where only the year moves."""
     offset, step = zone.utcoffset, 1 if forward else -1
     common_year, leap_year = timedelta(365 * step), timedelta(366 * step)
     # Each step passes the end of one February: in the year that it reaches, or the one it leaves.
@@ -84,9 +78,7 @@ _DATES = [
 ]
 
 
-def _step_times(
-    pattern: Pattern, zone: tzinfo, run: datetime, forward: int
-) -> Generator[datetime, None, datetime]:
+def step_times(pattern: Pattern, zone: tzinfo, run: datetime, forward: int) -> Steps:
     """Yield the runs beyond `run`, up to a skipped or repeated time. Return the last of them."""
     beyond, picks = BEYOND[forward], pattern.picks
     all_months = _in_order(pattern.months.bits, forward)

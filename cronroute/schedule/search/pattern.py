@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta, tzinfo
 
 from cronroute.schedule.bits import lowest
-from cronroute.schedule.search.changes import EPOCH
+from cronroute.schedule.search.changes import EPOCH, WallTimes
 from cronroute.schedule.search.months import ALL_DAYS, SHAPE
 
 # Directions. They index tuples, which is quicker with an int than with a bool.
@@ -27,8 +27,8 @@ class Field:
     suffices: bool  # day fields: it combines with the other one by OR
 
 
-class Pattern:
-    """An expression's fields. It never changes, and its methods know only wall time."""
+class Pattern(WallTimes):
+    """An expression's fields. It never changes."""
 
     __slots__ = (
         "days",
@@ -52,7 +52,6 @@ class Pattern:
     years: int  # bits; 0 when the year is open
     either_day: bool
     picks: int  # what the two day fields pick together: see months.py
-    follows_clock: bool
 
     def holds(self, wall: datetime) -> bool:
         return (
@@ -105,7 +104,6 @@ class Pattern:
         return datetime(year, month, day, hour, minute, second, 0, zone)
 
     def wall_from(self, wall: int, forward: int) -> int | None:
-        """`find` in seconds since the epoch on the wall clock, with `wall` itself included."""
         found = self.find(EPOCH + timedelta(0, wall - 1 if forward else wall + 1), forward, UTC)
         return None if found is None else int(found.timestamp())
 
