@@ -6,7 +6,7 @@ from datetime import UTC, tzinfo
 from itertools import combinations
 
 from cronroute.errors import InvalidCron
-from cronroute.schedule.measure.meaning import meaning
+from cronroute.schedule.measure import meaning
 from cronroute.schedule.parse.dialects import STANDARD, Dialect
 from cronroute.schedule.parse.form import Cron, Form
 from cronroute.schedule.parse.parser import read_fields
@@ -18,15 +18,14 @@ def convert(form: Form, zone: tzinfo, dialect: Dialect) -> str:
     """Fields that have the same runs when read in UTC. The InvalidCron says why there are none."""
     crons = []
     for part in form.parts:
-        same = part.as_cron(zone)
-        if same is None:
+        cron = part.as_cron()
+        if cron is None:
             raise InvalidCron(
                 "it has no intervals, and no one expression has the same runs. "
                 "handler.triggers() proposes expressions that cover them"
             )
-        cron, own_zone = same
         _write(cron, dialect)  # what the dialect lacks is a better reason than the zone
-        if own_zone is not UTC and meaning(cron, own_zone) != meaning(cron, UTC):
+        if zone is not UTC and meaning(cron, zone) != meaning(cron, UTC):
             raise InvalidCron(
                 f"it can't name the zone {zone_name(zone)}. Convert the expression "
                 "without its zone and set the zone on the platform, or use handler.triggers()"

@@ -123,9 +123,9 @@ class Schedule:
 
         It doesn't visit each run, so years of them take milliseconds.
         """
-        import cronroute.schedule.measure.count as count
+        import cronroute.schedule.measure as measure
 
-        return count.count_runs(self._form, self._zone or UTC, first, last)
+        return measure.count_runs(self._form, self._zone or UTC, first, last)
 
     # Facts about every schedule
 
@@ -167,7 +167,7 @@ class Schedule:
             >>> print(parse_cron("*/45 * * * *").shortest_gap())
             0:15:00
         """
-        from cronroute.schedule.measure.gap import shortest_gap
+        from cronroute.schedule.measure import shortest_gap
 
         seconds = shortest_gap(self._form, self._zone or UTC)
         return None if seconds is None else timedelta(0, seconds)
@@ -291,9 +291,9 @@ class Schedule:
         return f"<Schedule {str(self)!r}>"
 
     def _meaning(self) -> object:
-        import cronroute.schedule.measure.meaning as meaning
+        import cronroute.schedule.measure as measure
 
-        return meaning.meaning(self._form, self._zone or UTC)
+        return measure.meaning(self._form, self._zone or UTC)
 
     def __hash__(self) -> int:
         # The meaning is over a kilobyte and quick to work out again, so only its hash is kept.

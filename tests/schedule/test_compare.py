@@ -12,8 +12,8 @@ from cronroute.schedule.compare import (
     overlap,
     together_only_part_of_year,
 )
-from cronroute.schedule.measure.timetable import timetable
 from cronroute.schedule.search.changes import year_start
+from cronroute.schedule.timetable import timetable
 from tests.schedule import oracle
 from tests.schedule.sizes import size
 

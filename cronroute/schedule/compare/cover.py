@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from copy import copy
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache, lru_cache
 from itertools import combinations
@@ -15,18 +13,11 @@ from typing import NamedTuple
 from cronroute.errors import ValidationError
 from cronroute.schedule.bits import members, span
 from cronroute.schedule.compare.overlap import subtract
-from cronroute.schedule.measure.timetable import (
-    PRESENT,
-    days_of,
-    inner_days,
-    timetable,
-    whole_minutes,
-)
 from cronroute.schedule.parse.dialects import STANDARD, Dialect, find_dialect
 from cronroute.schedule.parse.fields import readers_of
 from cronroute.schedule.parse.form import Form
 from cronroute.schedule.parse.parser import read_fields
-from cronroute.schedule.parse.timed import WEEK, CalendarInterval, ElapsedInterval
+from cronroute.schedule.parse.timed import WEEK, ElapsedInterval
 from cronroute.schedule.parse.writer import write_bits
 from cronroute.schedule.schedule import Schedule
 from cronroute.schedule.search.months import (
@@ -43,6 +34,18 @@ from cronroute.schedule.search.months import (
     weekday_text,
 )
 from cronroute.schedule.text import quote
+from cronroute.schedule.timetable import (
+    PRESENT,
+    Timetable,
+    days_of,
+    fields_of,
+    inner_days,
+    local_times,
+    tabulate,
+    timetable,
+    unit_for,
+    wall_rows,
+)
 
 # Morocco's and Palestine's changes follow Ramadan, and are listed up to 2087.
 YEARS = range(PRESENT[0], 2118)
@@ -91,51 +94,35 @@ def propose_triggers(schedules: Iterable[Schedule], dialect: str, limit: int | N
     return list(dict.fromkeys(_text(trigger, target) for trigger in triggers))
 
 
-def _simple_forms(part: Form, zone: tzinfo) -> list[tuple[Form, tzinfo]]:
-    """Forms that together cover this one, and that a trigger's fields can follow.
+def _simple_timetables(part: Form, zone: tzinfo) -> Iterator[tuple[Timetable, int]]:
+    """Timetables, and their units, that together cover a part and that a trigger can follow.
 
     They have no first or last year, no OR of two day fields, and no cycle but the week's.
     """
     if isinstance(part, ElapsedInterval):
         period = gcd(part.period, WEEK)
         start = datetime(1970, 1, 1) + timedelta(0, part.origin(zone) % period)
-        return [(ElapsedInterval(period, "second", start), UTC)]
-    if isinstance(part, CalendarInterval):
-        weekday = "%w" if part.period % WEEK == 0 else "*"
-        fields = f"{part.start:%S %M %H * * {weekday}}"
-        return [(read_fields(fields), zone)]
-    same = part.as_cron(zone)
-    assert same is not None
-    cron = same[0]
-    by_date, by_weekday = copy(cron), copy(cron)
-    by_date.years = by_weekday.years = 0
-    if not cron.either_day:
-        return [(by_date, zone)]
-    daily = read_fields("@daily")
-    by_date.weekdays, by_date.picks = daily.weekdays, cron.days.picks
-    by_weekday.days, by_weekday.picks = daily.days, cron.weekdays.picks
-    by_date.either_day = by_weekday.either_day = False
-    return [(by_date, zone), (by_weekday, zone)]
+        weekly = ElapsedInterval(period, "second", start)
+        unit = unit_for(weekly, UTC, YEARS)
+        yield timetable(weekly, UTC, YEARS, unit), unit
+        return
+    cron = fields_of(part)
+    unit = unit_for(cron, zone, YEARS)
+    for picks in (cron.days.picks, cron.weekdays.picks) if cron.either_day else (cron.picks,):
+        dates, times = days_of(picks, cron.months.bits, YEARS), local_times(cron, unit)
+        yield tabulate(wall_rows(dates, times, cron.follows_clock, zone, YEARS, unit)), unit
 
 
 def _triggers_for(schedule: Schedule, dialect: Dialect) -> Iterator[Candidate]:
-    own_zone = schedule.timezone or UTC
-    forms = [simple for part in schedule._form.parts for simple in _simple_forms(part, own_zone)]
-    for form, zone in forms:
-        unit = 60 if whole_minutes(form, zone, YEARS) else 1
-        width = 3600 // unit
-        by_hour: dict[tuple[int, int], int] = defaultdict(int)
-        for times, days in timetable(form, zone, YEARS, unit).items():
-            for hour in range(24):
-                if in_hour := times >> hour * width & (1 << width) - 1:
-                    by_hour[hour, in_hour] |= days
-        for (hour, in_hour), days in by_hour.items():
-            if days := days & inner_days(YEARS):
-                yield Candidate(
-                    *_seconds_and_minutes(in_hour, unit),
-                    1 << hour,
-                    *_fields_that_hold(days, dialect),
-                )
+    parts, zone = schedule._form.parts, schedule.timezone or UTC
+    for table, unit in (each for part in parts for each in _simple_timetables(part, zone)):
+        width, whole_hour = 3600 // unit, span(0, 3600 // unit - 1)
+        for hour in range(24):
+            rows = ((times >> hour * width & whole_hour, days) for times, days in table.items())
+            for in_hour, days in tabulate(rows).items():
+                if days := days & inner_days(YEARS):
+                    seconds, minutes = _seconds_and_minutes(in_hour, unit)
+                    yield Candidate(seconds, minutes, 1 << hour, *_fields_that_hold(days, dialect))
 
 
 @lru_cache(256)
@@ -166,11 +153,6 @@ def _terms(dialect: Dialect) -> list[tuple[int, int]]:
     ]
 
 
-@cache
-def _term_picks(dialect: Dialect) -> list[int]:
-    return [day_picks(days) & weekday_picks(weekdays) for days, weekdays in _terms(dialect)]
-
-
 @lru_cache(1024)
 def _fields_that_hold(days: int, dialect: Dialect) -> tuple[int, int, int, int]:
     """The months, days and weekdays that these days touch, and the terms that hold them all."""
@@ -178,7 +160,7 @@ def _fields_that_hold(days: int, dialect: Dialect) -> tuple[int, int, int, int]:
     def shared(picks: int, months: int = ALL_MONTHS) -> int:
         return days & days_of(picks, months, YEARS)
 
-    terms = enumerate(_term_picks(dialect))
+    terms = enumerate(day_picks(day) & weekday_picks(weekday) for day, weekday in _terms(dialect))
     return (
         sum(1 << n for n in members(ALL_MONTHS) if shared(WHOLE, 1 << n)),
         sum(1 << n for n in members(ALL_DAYS) if shared(day_picks(1 << n))),

@@ -2,71 +2,48 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, timedelta, timezone, tzinfo
 from functools import reduce
-from itertools import groupby, pairwise
-from operator import and_, itemgetter, or_
+from itertools import pairwise, product
+from operator import and_, or_
 
 from cronroute.schedule.bits import lowest, span
-from cronroute.schedule.measure.timetable import (
+from cronroute.schedule.parse.timed import ElapsedInterval
+from cronroute.schedule.schedule import Schedule
+from cronroute.schedule.search.changes import DAY, changes, offset_at, year_of, year_start
+from cronroute.schedule.timetable import (
+    Row,
     Timetable,
     each_day,
     has_large_timetable,
     inner_days,
     inner_range,
+    tabulate,
     timetable,
-    whole_minutes,
+    unit_for,
     years_to_compare,
 )
-from cronroute.schedule.parse.form import Form
-from cronroute.schedule.parse.timed import ElapsedInterval
-from cronroute.schedule.schedule import Schedule
-from cronroute.schedule.search.changes import DAY, changes, offset_at, year_of, year_start
 from cronroute.schedule.zones import zone_name
-
-
-def _unit(schedules: Sequence[Schedule], years: range) -> int:
-    """The seconds that one bit of a time of day can stand for."""
-    return 60 if all(whole_minutes(s._form, s.timezone or UTC, years) for s in schedules) else 1
-
-
-def _add(table: Timetable, times: int, days: int) -> None:
-    if times and days:
-        table[times] = table.get(times, 0) | days
 
 
 def subtract(table: Timetable, other: Timetable) -> Timetable:
     for other_times, other_days in other.items():
-        rest: Timetable = {}
+        rest: list[Row] = []
         for times, days in table.items():
             shared = days & other_days if times & other_times else 0
-            _add(rest, times, days ^ shared)
-            _add(rest, shared and times & ~other_times, shared)
-        table = rest
+            rest += (times, days ^ shared), (shared and times & ~other_times, shared)
+        table = tabulate(rest)
     return table
 
 
-def _side_by_side(
-    sources: Sequence[tuple[Form, tzinfo, tzinfo | None]], years: range, unit: int, days: range
-) -> Iterator[tuple[int, list[int]]]:
-    """Each of `days` on which any source runs, and each source's times on it.
-
-    A source is the form, the zone and the clock that `timetable` takes.
-    """
-
-    def walk(number: int) -> Iterator[tuple[int, int, int]]:
-        form, zone, clock = sources[number]
-        for day, times in each_day(form, zone, years, unit, days, clock):
-            yield day, number, times
-
-    for day, entries in groupby(heapq.merge(*map(walk, range(len(sources)))), itemgetter(0)):
-        by_source = [0] * len(sources)
-        for _, number, times in entries:
-            by_source[number] = times
-        yield day, by_source
+def _intersect(table: Timetable, other: Timetable) -> Timetable:
+    return tabulate(
+        (times & other_times, shared)
+        for (times, days), (other_times, other_days) in product(table.items(), other.items())
+        if (shared := days & other_days)
+    )
 
 
 def _days_together(
@@ -76,24 +53,18 @@ def _days_together(
 
     With `clocks`, each schedule keeps the clock given for it, in place of its zone's.
     """
-    unit, zones = _unit(schedules, years), [schedule.timezone or UTC for schedule in schedules]
-    sources = list(zip([s._form for s in schedules], zones, clocks or zones, strict=True))
-    if any(has_large_timetable(form) for form, _, _ in sources):
-        for day, times in _side_by_side(sources, years, unit, inner_range(years)):
+    forms, zones = [s._form for s in schedules], [s.timezone or UTC for s in schedules]
+    sources = list(zip(forms, zones, clocks or zones, strict=True))
+    unit = min(unit_for(form, zone, years) for form, zone, _ in sources)
+    if any(map(has_large_timetable, forms)):
+        days = inner_range(years)
+        walks = (each_day(form, zone, years, unit, days, clock) for form, zone, clock in sources)
+        for day, *times in zip(days, *walks, strict=True):
             if reduce(and_, times):
                 yield 1 << day
     else:
         tables = (timetable(form, zone, years, unit, clock) for form, zone, clock in sources)
         yield from reduce(_intersect, tables, {-1: inner_days(years)}).values()
-
-
-def _intersect(table: Timetable, other: Timetable) -> Timetable:
-    shared: Timetable = {}
-    for times, days in table.items():
-        for other_times, other_days in other.items():
-            if both := days & other_days:
-                _add(shared, times & other_times, both)
-    return shared
 
 
 def ever_together(schedules: Sequence[Schedule]) -> bool:
@@ -148,17 +119,18 @@ def first_uncovered(schedule: Schedule, drivers: Sequence[Schedule], after: int)
     this_year = year_of(after)
     last_year = max(this_year, *(s._form.years.bit_length() for s in (schedule, *drivers)))
     years = range(this_year - 1, last_year + 30)
-    unit, origin = _unit([schedule, *drivers], years), year_start(years[0])
-    sources = [(each._form, each.timezone or UTC, None) for each in (schedule, *drivers)]
+    sources = [(each._form, each.timezone or UTC) for each in (schedule, *drivers)]
+    unit, origin = min(unit_for(*source, years) for source in sources), year_start(years[0])
     today, now = divmod(after - origin, DAY)
     later_today = -2 << now // unit
-    if any(has_large_timetable(form) for form, _, _ in sources):
+    if any(has_large_timetable(form) for form, _ in sources):
         from_today = range(today, inner_range(years).stop)
-        for day, (own, *covers) in _side_by_side(sources, years, unit, from_today):
+        walks = (each_day(*source, years, unit, from_today) for source in sources)
+        for day, own, *covers in zip(from_today, *walks, strict=True):
             if times := own & ~reduce(or_, covers, 0) & (later_today if day == today else -1):
                 return origin + day * DAY + lowest(times) * unit
         return None
-    left = reduce(subtract, (timetable(form, zone, years, unit) for form, zone, _ in sources))
+    left = reduce(subtract, (timetable(*source, years, unit) for source in sources))
     found = []
     for times, days in left.items():
         if days >> today & 1 and (later := times & later_today):

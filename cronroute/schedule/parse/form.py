@@ -68,8 +68,8 @@ class Form:
         """What it means. Stores keep a digest of this, so it must never change."""
         raise NotImplementedError
 
-    def as_cron(self, zone: tzinfo) -> tuple[Cron, tzinfo] | None:
-        """The cron fields, and their zone, that have exactly the same runs, if there are any."""
+    def as_cron(self) -> Cron | None:
+        """Cron fields with exactly the same runs, if there are any. They may name a zone."""
         return None
 
     @property
@@ -179,8 +179,8 @@ class Cron(Pattern, Form):
         dates = self.listed_days(), members(self.months.bits), self.listed_weekdays()
         return str((*times, *dates, members(self.years) or None, self.either_day))
 
-    def as_cron(self, zone: tzinfo) -> tuple[Cron, tzinfo]:
-        return self, zone
+    def as_cron(self) -> Cron:
+        return self
 
     def listed_days(self) -> tuple[int | str, ...]:
         return tuple(n if n < LAST else day_text(n) for n in members(self.days.bits))

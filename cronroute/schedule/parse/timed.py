@@ -135,11 +135,11 @@ class ElapsedInterval(Interval):
     def fingerprint(self) -> str:
         return f"every {self.period} seconds from {self.start and self.start.isoformat()}"
 
-    def as_cron(self, zone: tzinfo) -> tuple[Cron, tzinfo] | None:
+    def as_cron(self) -> Cron | None:
         if self.start is not None:  # cron has no first run
             return None
         if self.period == WEEK:  # the epoch was a Thursday
-            return read_fields("0 0 * * THU"), UTC
+            return read_fields("TZ=UTC 0 0 * * THU")
         # A step starts again with its field, so it has to divide the field evenly.
         for unit, field_size, fields in (
             (1, 60, "*/{} * * * * *"),
@@ -148,7 +148,7 @@ class ElapsedInterval(Interval):
         ):
             step, rest = divmod(self.period, unit)
             if not rest and field_size % step == 0:
-                return read_fields(fields.format(step)), UTC
+                return read_fields("TZ=UTC " + fields.format(step))
         return None
 
 
@@ -192,8 +192,8 @@ class OneOff(Form):
     def fingerprint(self) -> str:
         return f"at {self.time.isoformat()}"
 
-    def as_cron(self, zone: tzinfo) -> tuple[Cron, tzinfo]:
-        return self._cron, zone
+    def as_cron(self) -> Cron:
+        return self._cron
 
 
 def read_timed(text: str) -> Form | None:

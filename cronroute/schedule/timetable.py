@@ -7,29 +7,34 @@ the first of `years`. Offsets move runs across either end, so the outer two year
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import tzinfo
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from math import gcd, inf
+from operator import or_
 
 from cronroute.schedule.bits import lowest, members, span
 from cronroute.schedule.memo import per_zone
-from cronroute.schedule.parse.form import Form
-from cronroute.schedule.parse.timed import CalendarInterval, ElapsedInterval
+from cronroute.schedule.parse.form import Cron, Form
+from cronroute.schedule.parse.parser import read_fields
+from cronroute.schedule.parse.timed import WEEK, CalendarInterval, ElapsedInterval
 from cronroute.schedule.search.changes import DAY, changes, offset_at, year_start
 from cronroute.schedule.search.months import ALL_DAYS, ALL_MONTHS, SHAPE, WHOLE, month_length
-from cronroute.schedule.search.pattern import Pattern
 
 Timetable = dict[int, int]
+Row = tuple[int, int]  # times and days
 
 # 28 years hold every arrangement of weekdays and leap days.
 PRESENT = range(2025, 2055)
 
 
+def _first_day(year: int, years: range) -> int:
+    return (year_start(year) - year_start(years[0])) // DAY
+
+
 def inner_range(years: range) -> range:
     """The days of all but the margins."""
-    origin = year_start(years[0])
-    return range((year_start(years[1]) - origin) // DAY, (year_start(years[-1]) - origin) // DAY)
+    return range(_first_day(years[1], years), _first_day(years[-1], years))
 
 
 @lru_cache(256)
@@ -41,17 +46,15 @@ def inner_days(years: range) -> int:
 
 def years_to_compare(forms: Iterable[Form]) -> range:
     """The present, widened to hold every year that the forms name and 28 more, with margins."""
-    named = 0
-    for form in forms:
-        named |= form.years
+    named = reduce(or_, (form.years for form in forms), 0)
     if not named:
         return PRESENT
     return range(min(PRESENT.start, lowest(named) - 2), max(PRESENT.stop, named.bit_length() + 29))
 
 
 @lru_cache(2048)
-def days_of(picks: int, months: int, years: range) -> int:
-    """The days that `picks` picks in those months."""
+def days_of(picks: int, months: int, years: range, named_years: int = 0) -> int:
+    """The days that `picks` picks in those months, and in `named_years` if there are any."""
 
     @cache
     def one_year(shapes: tuple[int, ...]) -> tuple[int, int]:
@@ -65,28 +68,30 @@ def days_of(picks: int, months: int, years: range) -> int:
     total = 0
     for year in reversed(years):
         days, length = one_year(SHAPE[year % 400])
-        total = total << length | days
+        total = total << length | (days if not named_years or named_years >> year & 1 else 0)
     return total
 
 
-def local_days(pattern: Pattern, years: range) -> int:
-    """The dates on which it runs, on its own clock."""
+def fields_of(part: Form) -> Cron:
+    """Cron fields for a part that keeps to a clock. An interval has only some of their dates."""
+    if cron := part.as_cron():
+        return cron
+    assert isinstance(part, CalendarInterval)
+    weekday = "%w" if part.period % WEEK == 0 else "*"
+    return read_fields(f"{part.start:%S %M %H * * {weekday}}")
+
+
+def local_days(part: Form, years: range) -> int:
+    """The dates on which a part that keeps to a clock runs, on that clock."""
+    if isinstance(part, CalendarInterval):
+        first_day = (part.start_wall - year_start(years[0])) // DAY
+        return every(part.period // DAY, first_day, _first_day(years.stop, years))
+    cron = fields_of(part)
     # Field by field, as schedules share far more fields than combinations of them.
-    by_date = days_of(pattern.days.picks, ALL_MONTHS, years)
-    by_weekday = days_of(pattern.weekdays.picks, ALL_MONTHS, years)
-    days = by_date | by_weekday if pattern.either_day else by_date & by_weekday
-    days &= days_of(WHOLE, pattern.months.bits, years)
-    return days & _year_days(pattern.years, years) if pattern.years else days
-
-
-@lru_cache(256)
-def _year_days(allowed: int, years: range) -> int:
-    origin = year_start(years[0])
-    return sum(
-        span((year_start(year) - origin) // DAY, (year_start(year + 1) - origin) // DAY - 1)
-        for year in years
-        if allowed >> year & 1
-    )
+    by_date = days_of(cron.days.picks, ALL_MONTHS, years)
+    by_weekday = days_of(cron.weekdays.picks, ALL_MONTHS, years)
+    days = by_date | by_weekday if cron.either_day else by_date & by_weekday
+    return days & days_of(WHOLE, cron.months.bits, years, cron.years)
 
 
 @lru_cache(1024)
@@ -94,13 +99,13 @@ def _spread(bits: int, spacing: int) -> int:
     return sum(1 << value * spacing for value in members(bits))
 
 
-def local_times(pattern: Pattern, unit: int) -> int:
+def local_times(cron: Cron, unit: int) -> int:
     """Its times of day, one bit a minute (`unit` 60) or a second (`unit` 1)."""
-    minutes = pattern.minutes.bits * _spread(pattern.hours.bits, 60)
+    minutes = cron.minutes.bits * _spread(cron.hours.bits, 60)
     if unit == 60:
         return minutes
-    in_hour = pattern.seconds.bits * _spread(pattern.minutes.bits, 60)
-    return sum(in_hour << hour * 3600 for hour in members(pattern.hours.bits))
+    in_hour = cron.seconds.bits * _spread(cron.minutes.bits, 60)
+    return sum(in_hour << hour * 3600 for hour in members(cron.hours.bits))
 
 
 def _split_by_day(start: int, end: int) -> Iterator[tuple[int, int, int]]:
@@ -140,33 +145,41 @@ def _map_clock(
         if not follows_clock and left < resumed:
             add(left, resumed, before, True)
         start = resumed if follows_clock else max(left, resumed)
-    add(start, max(start, year_start(years[-1] + 1) - origin), offset, False)
+    add(start, max(start, year_start(years.stop) - origin), offset, False)
     return parts
 
 
 clock_map = per_zone(_map_clock, 256)
 
 
-def timetable(
-    form: Form, zone: tzinfo, years: range, unit: int, clock: tzinfo | None = None
-) -> Timetable:
-    """Its runs in UTC. `unit` may be 60 only if `whole_minutes` says so.
-
-    With `clock`, they are the runs that it would have if its zone kept that clock instead.
-    """
+def tabulate(rows: Iterable[Row]) -> Timetable:
+    """The rows that have any runs, with those that have the same times joined."""
     table: Timetable = {}
-    for part in form.parts:
-        if isinstance(part, ElapsedInterval):
-            rows = elapsed_rows(part, zone, years, unit)
-        else:
-            on_its_clock = own_days(part, zone, years), *own_times(part, zone, unit)
-            rows = wall_rows(*on_its_clock, clock or zone, years, unit)
-        for times, days in rows:
+    for times, days in rows:
+        if times and days:
             table[times] = table.get(times, 0) | days
     return table
 
 
-def kinds_of_day(rows: Iterable[tuple[int, int]], wanted: int, most: float = inf) -> Timetable:
+def timetable(
+    form: Form, zone: tzinfo, years: range, unit: int, clock: tzinfo | None = None
+) -> Timetable:
+    """Its runs in UTC. `unit` may be 60 only if `unit_for` says so.
+
+    With `clock`, they are the runs that it would have if its zone kept that clock instead.
+    """
+    rows: list[Row] = []
+    for part in form.parts:
+        if isinstance(part, ElapsedInterval):
+            rows += elapsed_rows(part, zone, years, unit)
+        else:
+            cron = fields_of(part)
+            dates, times = local_days(part, years), local_times(cron, unit)
+            rows += wall_rows(dates, times, cron.follows_clock, clock or zone, years, unit)
+    return tabulate(rows)
+
+
+def kinds_of_day(rows: Iterable[Row], wanted: int, most: float = inf) -> Timetable:
     """The `wanted` days of these rows, as a timetable in which no day is in two rows.
 
     Rather than have more than `most` rows, it gives some days more times than they have.
@@ -179,11 +192,7 @@ def kinds_of_day(rows: Iterable[tuple[int, int]], wanted: int, most: float = inf
                     kinds.append((times, days ^ shared))
                     days = shared
                 kinds[index] = times | row_times, days
-    table: Timetable = {}
-    for times, days in kinds:
-        if times:
-            table[times] = table.get(times, 0) | days
-    return table
+    return tabulate(kinds)
 
 
 def every(step: int, first: int, end: int) -> int:
@@ -195,46 +204,41 @@ def every(step: int, first: int, end: int) -> int:
     return bits & (1 << end) - 1
 
 
-def _days_in(years: range) -> int:
-    return (year_start(years[-1] + 1) - year_start(years[0])) // DAY
-
-
-def elapsed_rows(
+def _elapsed_days(
     interval: ElapsedInterval, zone: tzinfo, years: range, unit: int
-) -> Iterator[tuple[int, int]]:
-    period, all_days = interval.period, _days_in(years)
+) -> tuple[int, Callable[[int], int]]:
+    """The day of the interval's first run in these years, and a function for any day's times."""
     first_run = interval.origin(zone) - year_start(years[0])
     if interval.start is None or first_run < 0:
-        first_run %= period
-    from_midnight, whole_day = every(period // unit, 0, DAY // unit), span(0, DAY // unit - 1)
-    first_day, first_time = divmod(first_run, DAY)
-    yield from_midnight << first_time // unit & whole_day, 1 << first_day
-    cycle = period // gcd(period, DAY)  # after this many days, the times of day repeat
+        first_run %= interval.period
+    from_midnight = every(interval.period // unit, 0, DAY // unit)
+    whole_day = span(0, DAY // unit - 1)
+
+    def times_on(day: int) -> int:
+        ahead = first_run - day * DAY
+        first_time = ahead if ahead > 0 else ahead % interval.period
+        return from_midnight << first_time // unit & whole_day if first_time < DAY else 0
+
+    return first_run // DAY, times_on
+
+
+def _cycle(interval: ElapsedInterval) -> int:
+    """After this many days, its times of day repeat."""
+    return interval.period // gcd(interval.period, DAY)
+
+
+def elapsed_rows(interval: ElapsedInterval, zone: tzinfo, years: range, unit: int) -> Iterator[Row]:
+    first_day, times_on = _elapsed_days(interval, zone, years, unit)
+    cycle, all_days = _cycle(interval), _first_day(years.stop, years)
+    yield times_on(first_day), 1 << first_day
     for day in range(first_day + 1, min(first_day + 1 + cycle, all_days)):
-        if (time := (first_run - day * DAY) % period) < DAY:
-            yield from_midnight << time // unit & whole_day, every(cycle, day, all_days)
-
-
-def own_days(form: Form, zone: tzinfo, years: range) -> int:
-    """The dates of any form that keeps to a clock."""
-    if fields := form.as_cron(zone):
-        return local_days(fields[0], years)
-    assert isinstance(form, CalendarInterval)
-    first_day = (form.start_wall - year_start(years[0])) // DAY
-    return every(form.period // DAY, first_day, _days_in(years))
-
-
-def own_times(form: Form, zone: tzinfo, unit: int) -> tuple[int, bool]:
-    """The times of day of any form that keeps to a clock, and whether it follows that clock."""
-    if fields := form.as_cron(zone):
-        return local_times(fields[0], unit), fields[0].follows_clock
-    assert isinstance(form, CalendarInterval)
-    return 1 << form.start_wall % DAY // unit, False
+        if times := times_on(day):
+            yield times, every(cycle, day, all_days)
 
 
 def wall_rows(
     dates: int, times_of_day: int, follows_clock: bool, zone: tzinfo, years: range, unit: int
-) -> Iterator[tuple[int, int]]:
+) -> Iterator[Row]:
     width = DAY // unit
     whole_day = (1 << width) - 1
     for (since, until, offset, is_gap), days in clock_map(zone, years, follows_clock).items():
@@ -247,12 +251,13 @@ def wall_rows(
                     yield part, days << 2 + shift >> 2
 
 
-def whole_minutes(form: Form, zone: tzinfo, years: range) -> bool:
-    """Whether every run in those years is on a minute of UTC."""
-    return form.on_whole_minutes(zone) and not any(
+def unit_for(form: Form, zone: tzinfo, years: range) -> int:
+    """The seconds that one bit of a time of day can stand for: 60 if every run is on a minute."""
+    whole_minutes = form.on_whole_minutes(zone) and not any(
         since % 60 or until % 60 or offset % 60
         for since, until, offset, _ in clock_map(zone, years, False)
     )
+    return 60 if whole_minutes else 1
 
 
 _MOST_ROWS = 20  # comparing timetables multiplies their rows
@@ -263,26 +268,20 @@ def has_large_timetable(form: Form) -> bool:
 
     An interval such as `@every 3601s` runs at other times on each day for years: a row for each.
     """
-    periods = (part.period for part in form.parts if isinstance(part, ElapsedInterval))
-    return sum(period // gcd(period, DAY) for period in periods) > _MOST_ROWS
+    return sum(_cycle(p) for p in form.parts if isinstance(p, ElapsedInterval)) > _MOST_ROWS
 
 
 def each_day(
     form: Form, zone: tzinfo, years: range, unit: int, days: range, clock: tzinfo | None = None
-) -> Iterator[tuple[int, int]]:
-    """Each of `days` that has runs, and its times.
-
-    The other arguments are those of `timetable`.
-    """
-    origin, width, wanted = year_start(years[0]), DAY // unit, span(days[0], days[-1])
-    whole_day = span(0, width - 1)
-    intervals = [part for part in form.parts if isinstance(part, ElapsedInterval)]
-    # For each interval: its first run, its period, and whether it has a `from`.
-    starts = [(each.origin(zone) - origin, each.period, each.start) for each in intervals]
-    from_midnight = [every(each.period // unit, 0, width) for each in intervals]
+) -> Iterator[int]:
+    """The times of each of `days`. The other arguments are those of `timetable`."""
+    wanted, intervals = span(days[0], days[-1]), []
     row_times: list[int] = []
     rows_of_day: dict[int, tuple[int, ...]] = defaultdict(tuple)
-    for part in {*form.parts} - {*intervals}:
+    for part in form.parts:
+        if isinstance(part, ElapsedInterval):
+            intervals.append(_elapsed_days(part, zone, years, unit))
+            continue
         for times, own_days in timetable(part, zone, years, unit, clock).items():
             digits, day = bin(own_days & wanted)[:1:-1], -1
             while (day := digits.find("1", day + 1)) >= 0:
@@ -290,19 +289,11 @@ def each_day(
             row_times.append(times)
 
     @lru_cache(64)
-    def times_of(rows: tuple[int, ...], first_runs: tuple[int, ...]) -> int:
-        times = 0
-        for row in rows:
-            times |= row_times[row]
-        for pattern, first_run in zip(from_midnight, first_runs, strict=True):
-            times |= pattern << first_run // unit
-        return times & whole_day
-
-    def first_run_on(day: int, start: int, period: int, has_start: object) -> int:
-        ahead = start - day * DAY
-        return min(DAY, ahead if has_start and ahead > 0 else ahead % period)
+    def times_of(rows: tuple[int, ...]) -> int:
+        return reduce(or_, (row_times[row] for row in rows), 0)
 
     for day in days:
-        first_runs = tuple([first_run_on(day, *start) for start in starts])
-        if times := times_of(rows_of_day[day], first_runs):
-            yield day, times
+        times = times_of(rows_of_day[day])
+        for _, times_on in intervals:
+            times |= times_on(day)
+        yield times

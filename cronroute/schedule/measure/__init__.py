@@ -1,1 +1,0 @@
-"""Facts that take decades of one schedule's runs to work out."""
