@@ -40,3 +40,16 @@ def step_around(values: Sequence[int], size: int) -> int:
     """The step of values that start at 0 and stay even as they wrap round at `size`, or 0."""
     step = step_of(values)
     return step if values[0] == 0 and step * len(values) == size else 0
+
+
+def stretches(values: Sequence[int], wrap_at: int = 0) -> list[list[int]]:
+    """The values, split wherever one is missing. With `wrap_at=24`, 23 is followed by 0."""
+    found: list[list[int]] = []
+    for value in values:
+        if found and found[-1][-1] == value - 1:
+            found[-1].append(value)
+        else:
+            found.append([value])
+    if len(found) > 1 and values[0] == 0 and values[-1] == wrap_at - 1:
+        return [*found[1:-1], found[-1] + found[0]]
+    return found

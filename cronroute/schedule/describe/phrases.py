@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cronroute.errors import MissingDependency, ValidationError
-from cronroute.schedule.bits import step_of
+from cronroute.schedule.bits import step_of, stretches
 from cronroute.schedule.text import quote
 
 if TYPE_CHECKING:
@@ -158,16 +158,3 @@ def list_numbers(values: Sequence[int], say: Phrases, form: str) -> str:
 def shorten(series: list[str]) -> list[str]:
     """Enough of an even series to see its step and its end."""
     return [*series[:3], ELLIPSIS, series[-1]]
-
-
-def stretches(values: Sequence[int], wrap_at: int = 0) -> list[list[int]]:
-    """The values, split wherever one is missing. With `wrap_at=24`, 23 is followed by 0."""
-    found: list[list[int]] = []
-    for value in values:
-        if found and found[-1][-1] == value - 1:
-            found[-1].append(value)
-        else:
-            found.append([value])
-    if len(found) > 1 and values[0] == 0 and values[-1] == wrap_at - 1:
-        return [*found[1:-1], found[-1] + found[0]]
-    return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cronroute.errors import InvalidCron
-from cronroute.schedule.bits import lowest, members, span
+from cronroute.schedule.bits import members, span, step_of, stretches
 from cronroute.schedule.parse.dialects import Dialect
 from cronroute.schedule.parse.fields import UNITS, FieldReader, readers_of
 from cronroute.schedule.search.months import ALL_DAYS, ALL_WEEKDAYS, FINAL, day_text, weekday_text
@@ -101,12 +101,11 @@ def spell_field(bits: int, reader: FieldReader, star: bool) -> str:
     if reader.unit == "day" and bits > ALL_DAYS:
         return ",".join([*_ranges(bits & ALL_DAYS), *map(day_text, members(bits & ~ALL_DAYS))])
     values = members(bits)
-    if len(values) > 1:
-        first, last, step = values[0], values[-1], values[1] - values[0]
-        if star and bits == span(reader.low, reader.high, step):
-            return "*" if step == 1 else f"*/{step}"
-        if step > 1 and len(values) > 4 and bits == span(first, last, step):
-            return f"{first}-{last}/{step}"
+    step = step_of(values)
+    if star and step and bits == span(reader.low, reader.high, step):
+        return "*" if step == 1 else f"*/{step}"
+    if step > 1 and len(values) > 4:
+        return f"{values[0]}-{values[-1]}/{step}"
     return ",".join(_ranges(bits))
 
 
@@ -118,10 +117,7 @@ def _weekday_term(term: int, reader: FieldReader) -> str:
 
 def _ranges(bits: int, names: tuple[str, ...] = ()) -> list[str]:
     items = []
-    while bits:
-        first = lowest(bits)
-        last = lowest(bits + (1 << first)) - 1
-        ends = [names[value] if names else str(value) for value in sorted({first, last})]
-        items.append(("-" if last - first > 1 else ",").join(ends))
-        bits &= -2 << last
+    for stretch in stretches(members(bits)):
+        words = [names[value] if names else str(value) for value in stretch]
+        items += [f"{words[0]}-{words[-1]}"] if len(words) > 2 else words
     return items
