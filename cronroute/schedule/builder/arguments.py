@@ -11,7 +11,8 @@ from cronroute.schedule.parse.fields import NAMES
 from cronroute.schedule.search.changes import DAY
 from cronroute.schedule.text import quote
 
-_NUMBER = re.compile(r":?([0-9]{1,7})(?:st|nd|rd|th)?")  # "15", "15th" or ":15"
+_NUMBER = re.compile(r"\s*:?([0-9]{1,7})(?:st|nd|rd|th)?\s*")  # "15", "15th" or ":15"
+_CLOCK = re.compile(r"([0-9]{1,2})(?::([^:]{2}))?(?::([^:]{2}))?")
 _OTHER_STEPS = {
     "weekday": ". For Monday to Friday, use on_weekdays(), first_weekday() or last_weekday()",
     "weekend": ". For Saturday and Sunday, use on_weekends()",
@@ -24,7 +25,7 @@ def read_number(value: object, what: str, low: int, high: int, hint: str = "") -
     """A whole number from `low` to `high`, which may be typed as text."""
     if type(value) is int and low <= value <= high:
         return value
-    if isinstance(value, str) and (number := _NUMBER.fullmatch(value.strip())):
+    if isinstance(value, str) and (number := _NUMBER.fullmatch(value)):
         value = int(number[1])
     if isinstance(value, list | tuple | set | range):
         raise ValidationError(f"give each value as an argument of its own, not {quote(value)}")
@@ -47,7 +48,7 @@ def read_times(first: object, more: tuple[object, ...]) -> tuple[int, ...]:
 
 
 def _names_a_time(value: object) -> bool:
-    return not _is_number(value.strip()) if isinstance(value, str) else isinstance(value, time)
+    return isinstance(value, time) or (isinstance(value, str) and not _NUMBER.fullmatch(value))
 
 
 def _read_time(value: object) -> int:
@@ -70,19 +71,13 @@ def _read_time(value: object) -> int:
     text = value.strip().lower().replace(".m", "m").removesuffix(".")
     text = {"noon": "12pm", "midnight": "12am"}.get(text, text)
     half = text[-2:] if text.endswith(("am", "pm")) else ""
-    hour, *rest = text.removesuffix(half).rstrip().split(":")
-    if (
-        len(rest) > 2
-        or len(hour) > 2
-        or not (hour.isascii() and hour.isdigit())
-        or any(len(part) != 2 for part in rest)
-    ):
+    if not (clock := _CLOCK.fullmatch(text.removesuffix(half).rstrip())):
         raise ValidationError(
             f"can't read the time {quote(value)}: write it like '09:30', '9:30 pm' or '09:30:15', "
             "with each time as an argument of its own. A zone goes in in_timezone(), and a minute "
             "of each hour in every().hour().at_minute(30)"
         )
-    minute, second, *_ = [*rest, "00", "00"]
+    hour, minute, second = clock.groups("00")
     if half:
         hours = read_number(hour, f"the hour before {half}", 1, 12) % 12 + 12 * (half == "pm")
     else:
@@ -133,7 +128,7 @@ def read_days(days: tuple[object, ...]) -> tuple[str, str]:
         raise ValidationError("name at least one day, such as 15, 'last' or 'monday'")
     dates, weekdays, last = set(), set(), []
     for day in days:
-        if not isinstance(day, str) or _is_number(day.strip()):
+        if not isinstance(day, str) or _NUMBER.fullmatch(day):
             dates.add(read_number(day, "the day of the month", 1, 31, _FROM_THE_END))
         elif day.strip().lower() == "last":
             last = ["L"]
@@ -157,7 +152,7 @@ def read_months(months: tuple[object, ...]) -> str:
 
 
 def _read_month(month: object) -> int:
-    if isinstance(month, str) and not _is_number(month.strip()):
+    if isinstance(month, str) and not _NUMBER.fullmatch(month):
         return _read_name(month, "month", "month") + 1
     return read_number(month, "the month", 1, 12)
 
@@ -172,7 +167,3 @@ def _read_name(text: object, unit: str, what: str) -> int:
         f"{quote(text)} is not a {what}: each argument is one name, "
         f"like {names[1]!r} or {names[1][:3]!r}{_OTHER_STEPS.get(start.removesuffix('s'), '')}"
     )
-
-
-def _is_number(text: str) -> bool:
-    return _NUMBER.fullmatch(text) is not None

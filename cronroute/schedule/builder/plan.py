@@ -12,37 +12,16 @@ from typing import Any
 
 from cronroute.errors import ValidationError
 from cronroute.schedule.bits import step_around, step_of
+from cronroute.schedule.parse.fields import EVEN_STEPS, SECONDS_IN
 from cronroute.schedule.search.changes import DAY
 from cronroute.schedule.text import wall_time_text
 from cronroute.schedule.zones import resolve_zone, zone_name
 
 HOUR = 3600
-
 # A month's length is an average, and odd, so that no count of a smaller unit equals it.
-SECONDS_IN = {
-    "second": 1,
-    "minute": 60,
-    "hour": HOUR,
-    "day": DAY,
-    "week": 7 * DAY,
-    "month": 2629801,
-}
-
-_DIVISORS_OF_60 = (1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30)
-# Cron's steps start again with each larger unit, so they stay even only if they divide it.
-# Each such length in seconds gives the interval in its largest unit: 7200 is `(2, "hour")`.
-CRON_INTERVALS = {
-    count * SECONDS_IN[unit]: (count, unit)
-    for unit, counts in (
-        ("second", _DIVISORS_OF_60),
-        ("minute", _DIVISORS_OF_60),
-        ("hour", (1, 2, 3, 4, 6, 8, 12)),
-        ("day", (1,)),
-        ("week", (1,)),
-        ("month", (1, 2, 3, 4, 6, 12)),
-    )
-    for count in counts
-}
+MONTH = 2629801
+LENGTHS = SECONDS_IN | {"month": MONTH}
+CRON_INTERVALS = EVEN_STEPS | {count * MONTH: (count, "month") for count in (1, 2, 3, 4, 6, 12)}
 
 
 class Plan:
@@ -77,12 +56,12 @@ class Plan:
     @property
     def length(self) -> int:
         """The interval in seconds."""
-        return self.amount * SECONDS_IN[self.unit]
+        return self.amount * LENGTHS[self.unit]
 
     @property
     def in_real_time(self) -> bool:
         """Whether the interval was given in seconds, minutes or hours."""
-        return SECONDS_IN[self.unit] < DAY
+        return LENGTHS[self.unit] < DAY
 
     @property
     def in_words(self) -> str:

@@ -126,7 +126,7 @@ def first_uncovered(schedule: Schedule, drivers: Sequence[Schedule], after: int)
     if any(has_large_timetable(form) for form, _ in sources):
         from_today = range(today, inner_range(years).stop)
         walks = (each_day(*source, years, unit, from_today) for source in sources)
-        for day, own, *covers in zip(from_today, *walks, strict=True):
+        for day, (own, *covers) in enumerate(zip(*walks, strict=True), today):
             if times := own & ~reduce(or_, covers, 0) & (later_today if day == today else -1):
                 return origin + day * DAY + lowest(times) * unit
         return None

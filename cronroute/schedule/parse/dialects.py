@@ -47,6 +47,8 @@ class Dialect:
     def __init__(self, name: str, **differences: object) -> None:
         self.name = name
         vars(self).update(differences)
+        # The units of each layout, by their number, shortest first.
+        self.units = {len(units): units for units in map(str.split, self.layouts)}
 
 
 STANDARD = Dialect("standard")

@@ -47,7 +47,7 @@ def explain(text: str, dialect: Dialect, fault: Fault) -> InvalidCron:
     elif words[count] in ("-", ",", "/"):
         shown = count + 1
         fault = Fault("a field has spaces in it", "remove the spaces", span=spans[count])
-    elif count == len(words) - 1 and count + 1 in _sizes(dialect) and words[count].isalpha():
+    elif count == len(words) - 1 and count + 1 in dialect.units and words[count].isalpha():
         shown, fault = len(words), _adding(fault, "If the last word is a command, remove it")
     else:
         rest, spans = (spans[count][0], spans[-1][1]), spans[:count]
@@ -61,10 +61,6 @@ def explain(text: str, dialect: Dialect, fault: Fault) -> InvalidCron:
         span=fault.span or _locate(fault, text, spans, dialect),
         hint=fault.hint,
     )
-
-
-def _sizes(dialect: Dialect) -> list[int]:
-    return [len(layout.split()) for layout in dialect.layouts]
 
 
 def _adding(fault: Fault, advice: str) -> Fault:
@@ -99,7 +95,7 @@ def _count_fields(words: list[str], dialect: Dialect) -> int:
     first = int(_has_zone(words))
     if first < len(words) and words[first][0] == "@":
         return first + 1
-    others = range(first + _sizes(dialect)[0], len(words))
+    others = range(first + min(dialect.units), len(words))
     return next((index for index in others if not _is_field(words[index])), len(words))
 
 
@@ -160,7 +156,7 @@ def _in_another_notation(words: list[str], dialect: Dialect) -> Fault | None:
         if not _fault_in(fields, STANDARD):
             hint = f"write {fields} for {hour:02}:{time[2] or '00'} every day"
             return Fault(
-                problem, hint if _sizes(dialect)[0] == 5 else _only_standard(hint, dialect)
+                problem, hint if min(dialect.units) == 5 else _only_standard(hint, dialect)
             )
     elif date := _DATE.fullmatch(typed):
         rewritten = f"@at {date[1]}"
@@ -191,7 +187,7 @@ def _near_miss(text: str, count: int, dialect: Dialect, fault: Fault) -> Fault:
     others = [
         f"the {name} dialect"
         for name, other in DIALECTS.items()
-        if (count not in _sizes(dialect) or ("?" in text and other.one_day_field))
+        if (count not in dialect.units or ("?" in text and other.one_day_field))
         and other is not dialect
         and not _fault_in(text, other)
     ]
@@ -216,10 +212,9 @@ def _locate(fault: Fault, text: str, spans: list[Span], dialect: Dialect) -> Spa
         spans = [word.span() for word in inside]
     elif "TZ=" in text[start : spans[0][1]].upper():
         spans = spans[1:]
-    for layout in map(str.split, dialect.layouts):
-        names = [FIELD_NAMES.get(unit, unit) for unit in layout]
-        if len(names) == len(spans) and fault.field in names:
-            start, end = spans[names.index(fault.field)]
+    names = [FIELD_NAMES.get(unit, unit) for unit in dialect.units.get(len(spans), ())]
+    if fault.field in names:
+        start, end = spans[names.index(fault.field)]
     if fault.item:
         item = re.compile(rf"(?<![^\s,+(]){re.escape(fault.item)}(?![^\s,)])", re.IGNORECASE)
         if found := item.search(text, start, end):

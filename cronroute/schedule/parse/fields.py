@@ -6,6 +6,7 @@ from cronroute.errors import InvalidCron
 from cronroute.schedule.bits import span
 from cronroute.schedule.memo import Memo, remembered
 from cronroute.schedule.parse.dialects import STANDARD, Dialect
+from cronroute.schedule.search.changes import DAY
 from cronroute.schedule.search.months import (
     ALL_WEEKDAYS,
     FINAL,
@@ -19,10 +20,6 @@ from cronroute.schedule.search.months import (
 from cronroute.schedule.search.pattern import Field
 from cronroute.schedule.text import quote
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
 UNITS = ("second", "minute", "hour", "day", "month", "weekday", "year")
 FIELD_NAMES = {"day": "day-of-month", "weekday": "day-of-week"}
 FIRST_YEAR = 1970
@@ -31,10 +28,15 @@ NAMES = {
     "JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER",
     "weekday": "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY",
 }
-PICKERS: dict[str, Callable[[int], int]] = {
-    "day": day_picks,
-    "month": month_picks,
-    "weekday": weekday_picks,
+PICKERS = {"day": day_picks, "month": month_picks, "weekday": weekday_picks}
+SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600, "day": DAY, "week": 7 * DAY}
+# A step starts again with its field, so it stays even only if it divides the field. Each such
+# length in seconds gives the step in its largest unit: 7200 is `(2, "hour")`.
+EVEN_STEPS = {
+    count * SECONDS_IN[unit]: (count, unit)
+    for unit, size in {"second": 60, "minute": 60, "hour": 24, "day": 1, "week": 1}.items()
+    for count in range(1, size + 1)
+    if size % count == 0
 }
 
 

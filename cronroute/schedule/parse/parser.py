@@ -26,8 +26,7 @@ def read_fields(text: str, dialect: Dialect = STANDARD) -> Cron:
     if len(words) == 5 and FIVE in dialect.layouts:  # the usual form, spared the rearranging
         (minute, hour, day, month, weekday), second, year = words, "0", "*"
     else:
-        typed = dict(zip(layout_for(len(words), dialect), words, strict=True))
-        typed = {"second": "0", "year": "*"} | typed
+        typed = {"second": "0", "year": "*"} | by_unit(words, dialect)
         second, minute, hour, day, month, weekday, year = (typed[unit] for unit in UNITS)
         if day == "?" and dialect is STANDARD:
             _check_not_quartz(weekday)
@@ -49,17 +48,15 @@ def read_fields(text: str, dialect: Dialect = STANDARD) -> Cron:
     return cron
 
 
-def layout_for(count: int, dialect: Dialect) -> list[str]:
-    """The unit of each field, in an expression that has this many."""
-    layouts = [layout.split() for layout in dialect.layouts]
-    for units in layouts:
-        if len(units) == count:
-            return units
-    raise Fault(f"it has {count} field{'s' * (count != 1)}", fields_hint(dialect))
+def by_unit(words: list[str], dialect: Dialect) -> dict[str, str]:
+    """An expression's fields, in their order, under the names of their units."""
+    if (count := len(words)) not in dialect.units:
+        raise Fault(f"it has {count} field{'s' * (count != 1)}", fields_hint(dialect))
+    return dict(zip(dialect.units[count], words, strict=True))
 
 
 def fields_hint(dialect: Dialect) -> str:
-    usual, *longer = (layout.split() for layout in dialect.layouts)
+    usual, *longer = dialect.units.values()
     example = {"minute": "30", "hour": "9", "second": "0", "weekday": "MON-FRI"}
     example["day"] = "?" if dialect.one_day_field else "*"
     hint = f"write {len(usual)} fields ({' '.join(usual)}), as in "

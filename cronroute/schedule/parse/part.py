@@ -5,7 +5,7 @@ from __future__ import annotations
 from cronroute.schedule.parse.dialects import STANDARD, Dialect
 from cronroute.schedule.parse.fields import Fault, FieldReader, readers_of
 from cronroute.schedule.parse.form import Form
-from cronroute.schedule.parse.parser import layout_for, read_fields, unwrap
+from cronroute.schedule.parse.parser import by_unit, read_fields, unwrap
 
 # What a bare H picks from, where that isn't the whole field. Every month has days 1-28, and
 # weekday 7 would give Sunday a second chance.
@@ -41,7 +41,7 @@ def _pick_values(text: str, seed: str) -> str:
     """The expression with the picked values in place of each H item."""
     words, zone = unwrap(text, STANDARD)
     picked = text.split()[:1] if zone else []
-    fields = dict(zip(layout_for(len(words), STANDARD), words, strict=True))
+    fields = by_unit(words, STANDARD)
     # After a ?, a weekday's number could be Quartz's. One that is picked here can't be.
     if fields["day"] == "?" and not any(map(str.isdigit, fields["weekday"].partition("/")[0])):
         fields["day"] = "*"

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from cronroute.errors import ValidationError
 from cronroute.schedule.parse.dialects import STANDARD
-from cronroute.schedule.parse.fields import FIRST_YEAR, Fault
+from cronroute.schedule.parse.fields import EVEN_STEPS, FIRST_YEAR, SECONDS_IN, Fault
 from cronroute.schedule.parse.form import Cron, Form
 from cronroute.schedule.parse.parser import read_fields, split_zone
 from cronroute.schedule.search.changes import (
@@ -23,13 +23,18 @@ from cronroute.schedule.search.changes import (
 from cronroute.schedule.text import quote, wall_time_text
 from cronroute.schedule.zones import READY, resolve_zone, zone_name
 
-WEEK = 7 * DAY
-SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600, "day": DAY, "week": WEEK}
+WEEK = SECONDS_IN["week"]
+# An interval of one of EVEN_STEPS as cron fields in UTC. The epoch was a Thursday.
+_AS_FIELDS = {
+    "second": "*/{} * * * * *",
+    "minute": "*/{} * * * *",
+    "hour": "0 */{} * * *",
+    "day": "0 */24 * * *",
+    "week": "0 0 * * THU",
+}
 
 _from_timestamp = datetime.fromtimestamp
 _YEAR_3000 = 32_503_680_000  # where `fromtimestamp` ends on Windows
-
-
 LONGEST_DAYS = 3660
 EXAMPLE_TIME = "2027-01-04T09:00"
 
@@ -136,20 +141,10 @@ class ElapsedInterval(Interval):
         return f"every {self.period} seconds from {self.start and self.start.isoformat()}"
 
     def as_cron(self) -> Cron | None:
-        if self.start is not None:  # cron has no first run
+        if self.start is not None or self.period not in EVEN_STEPS:  # cron has no first run
             return None
-        if self.period == WEEK:  # the epoch was a Thursday
-            return read_fields("TZ=UTC 0 0 * * THU")
-        # A step starts again with its field, so it has to divide the field evenly.
-        for unit, field_size, fields in (
-            (1, 60, "*/{} * * * * *"),
-            (60, 60, "*/{} * * * *"),
-            (3600, 24, "0 */{} * * *"),
-        ):
-            step, rest = divmod(self.period, unit)
-            if not rest and field_size % step == 0:
-                return read_fields("TZ=UTC " + fields.format(step))
-        return None
+        count, unit = EVEN_STEPS[self.period]
+        return read_fields("TZ=UTC " + _AS_FIELDS[unit].format(count))
 
 
 class CalendarInterval(WallTimes, Interval):

@@ -32,7 +32,7 @@ def write_bits(
     sets = dict(zip(UNITS, bits, strict=True))
     needed = {"second"} if sets["second"] != 1 else set()
     needed |= {"year"} if sets["year"] else set()
-    layout = next((form.split() for form in dialect.layouts if needed <= {*form.split()}), None)
+    layout = next((units for units in dialect.units.values() if needed <= {*units}), None)
     if layout is None:
         missing = sorted(needed - {*dialect.layouts[-1].split()})
         raise InvalidCron(f"it has no {' or '.join(missing)} field")

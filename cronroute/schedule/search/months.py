@@ -8,6 +8,8 @@ Calendar terms are members of a field's bit set, above its plain values.
 
 from __future__ import annotations
 
+from datetime import date
+
 from cronroute.schedule.bits import members, span
 from cronroute.schedule.memo import remembered
 
@@ -32,7 +34,6 @@ def _in_each_shape(days: Callable[[int, int], int]) -> int:
 
 
 WHOLE = _in_each_shape(lambda length, _: span(1, length))
-_EACH_SHAPE = _in_each_shape(lambda *_: 1)
 
 
 @remembered
@@ -46,17 +47,10 @@ def _shapes_of_year(kind: tuple[bool, int]) -> tuple[int, ...]:
     return tuple(shapes)
 
 
-def _shapes_of_cycle() -> list[tuple[int, ...]]:
-    years, weekday = [], SATURDAY
-    for year in range(400):
-        leap = year % 4 == 0 and (year % 100 != 0 or year == 0)
-        years.append(_shapes_of_year((leap, weekday)))
-        weekday = (weekday + 365 + leap) % 7
-    return years
-
-
+# The calendar repeats every 400 years, so these go by `year % 400`.
+IS_LEAP = [year % 4 == 0 and (year % 100 != 0 or year == 0) for year in range(400)]
 # A month's days are `picks >> SHAPE[year % 400][month] & ALL_DAYS`.
-SHAPE = _shapes_of_cycle()
+SHAPE = [_shapes_of_year((IS_LEAP[n], date(2000 + n, 1, 1).isoweekday() % 7)) for n in range(400)]
 
 
 def month_length(shape: int) -> int:
@@ -105,14 +99,9 @@ def _picker(term_days: Callable[[int, int, int], int]) -> Callable[[int], int]:
     return picks
 
 
-_term_picks = _picker(_day_term)
+day_picks = _picker(_day_term)
 weekday_picks = _picker(_weekday_term)
 month_picks = _picker(_month_term)  # every day of the shapes that they can have
-
-
-def day_picks(bits: int) -> int:
-    plain = (bits & ALL_DAYS) * _EACH_SHAPE & WHOLE
-    return plain | _term_picks(bits & ~ALL_DAYS) if bits > ALL_DAYS else plain
 
 
 def day_text(term: int) -> str:

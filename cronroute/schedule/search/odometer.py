@@ -13,14 +13,13 @@ from itertools import product
 
 from cronroute.schedule.bits import lowest, members
 from cronroute.schedule.search.changes import ONE_DAY
-from cronroute.schedule.search.months import ALL_DAYS, LENGTHS, SHAPE, month_length
+from cronroute.schedule.search.months import ALL_DAYS, IS_LEAP, LENGTHS, SHAPE
 from cronroute.schedule.search.pattern import BEYOND, Pattern
 from cronroute.schedule.zones import READY
 
 Steps = Generator[datetime, None, datetime]
 
 TWO_DAYS = timedelta(2)
-_IS_LEAP = [month_length(shapes[2]) == 29 for shapes in SHAPE]  # by year % 400
 
 
 def can_step_from(pattern: Pattern, zone: tzinfo, run: datetime) -> bool:
@@ -55,7 +54,7 @@ def step_years(pattern: Pattern, zone: tzinfo, run: datetime, forward: int) -> S
     # Each step passes the end of one February: in the year that it reaches, or the one it leaves.
     to_february = 0 if (run.month > 2) == forward else -step
     for year in range(run.year + step, MAXYEAR if forward else 0, step):
-        wall = run + (leap_year if _IS_LEAP[(year + to_february) % 400] else common_year)
+        wall = run + (leap_year if IS_LEAP[(year + to_february) % 400] else common_year)
         no_change_near = zone is UTC or offset(wall) == offset(wall + ONE_DAY)
         if not no_change_near and not _is_shown_once(zone, wall):
             return run
@@ -91,7 +90,7 @@ def step_times(pattern: Pattern, zone: tzinfo, run: datetime, forward: int) -> S
     times = all_times[all_times.index(timedelta(0, run.minute * 60 + run.second)) + 1 :]
     while 0 < year < MAXYEAR:
         shapes, new_year = SHAPE[year % 400], datetime(year, 1, 1, 0, 0, 0, 0, zone)
-        dates = _DATES[_IS_LEAP[year % 400]]
+        dates = _DATES[IS_LEAP[year % 400]]
         for month in months:
             for day in _in_order(picks >> shapes[month] & allowed_days, forward):
                 midnight = new_year + dates[month][day]
