@@ -22,6 +22,14 @@ _NAME, _OFFSET = r"(?:[A-Za-z]{3,}|<[A-Za-z0-9+-]+>)", r"[+-]?\d{1,2}(?::\d\d){0
 _POSIX = re.compile(rf"{_NAME}{_OFFSET}(?P<summer>{_NAME}(?:{_OFFSET})?(?P<dates>,[^\s;]+)?)?")
 # Every six days from 2040 back to 1970. No zone has kept an offset for less time than that.
 _SAMPLES = range(2_208_988_800, 0, -6 * 86400)
+# For each abbreviation in common use, such as CEST, the zone to suggest.
+_BEST_KNOWN = """
+    America/New_York America/Chicago America/Denver America/Los_Angeles America/Anchorage
+    America/Halifax America/St_Johns Asia/Kolkata Asia/Shanghai Asia/Hong_Kong Asia/Tokyo Asia/Seoul
+    Asia/Karachi Asia/Jakarta Asia/Jerusalem Europe/London Europe/Dublin Europe/Lisbon Europe/Berlin
+    Europe/Athens Europe/Moscow Africa/Lagos Africa/Maputo Africa/Nairobi Africa/Johannesburg
+    Australia/Sydney Australia/Adelaide Australia/Perth Pacific/Auckland
+""".split()  # noqa: SIM905
 
 
 @cache
@@ -34,6 +42,47 @@ def iana_names() -> dict[str, str]:
     if not index:
         raise MissingDependency("Time zones other than UTC need tzdata: pip install tzdata")
     return {name.lower(): name for name in index.decode().split()}
+
+
+def find_zone(typed: str, folded: str) -> tzinfo:
+    """The zone for an IANA name or a POSIX rule. `folded` is the name as a key of `iana_names`."""
+    known = iana_names()
+    if folded in known:
+        return ZoneInfo(known[folded])
+    # A POSIX rule with its dates, which is how such a local zone is named.
+    if "," in typed and (zone := _posix_zone(typed.strip())):
+        return zone
+    raise ValidationError(f"Unknown time zone {quote(typed)}: {_suggest(folded, known)}.")
+
+
+def _suggest(folded: str, known: dict[str, str]) -> str:
+    from difflib import get_close_matches
+
+    # Never suggest Etc/GMT+2 for these: it is two hours *behind* UTC.
+    if offset := re.fullmatch(r"(?:utc|gmt)?_?([+-])_?([0-9]{1,2}?):?([0-5][0-9])?", folded):
+        sign, hours, minutes = offset.groups("00")
+        if int(hours) < 24:
+            side = "ahead of" if sign == "+" else "behind"
+            return (
+                f"did you mean 'UTC{sign}{hours:0>2}:{minutes}', which is {side} UTC? "
+                "Write an offset in full, as in 'UTC+05:30'"
+            )
+    # A name that is only spelled alike may be hours off: EST for CEST, or Dubai for Mumbai.
+    names = [name for name in _BEST_KNOWN if folded.upper() in _abbreviations(ZoneInfo(name))]
+    if not names:
+        known = {key: name for key, name in known.items() if "gmt" not in key and len(key) > 3}
+        cities = {key.rpartition("/")[2]: name for key, name in known.items()}
+        city = folded.rpartition("/")[2]
+        names = [known[key] for key in get_close_matches(folded, known, 1, 0.92)] or [
+            cities[key] for key in get_close_matches(city, cities, 1, 0.8 if city[4:] else 1)
+        ]
+    if names:
+        return f"did you mean {' or '.join(map(repr, names))}"
+    return "name a region and a city, as in 'Europe/Berlin', or an offset, as in 'UTC+05:30'"
+
+
+def _abbreviations(zone: tzinfo) -> set[str | None]:
+    return {datetime(2026, month, 1, tzinfo=zone).tzname() for month in (1, 7)}
 
 
 def local_zone(setting: str | None) -> tzinfo:
@@ -50,7 +99,7 @@ def local_zone(setting: str | None) -> tzinfo:
     for folder in ("/",) if os.path.isabs(name) else TZPATH:
         if os.path.isfile(path := os.path.join(folder, name)):
             return _zone_in_file(path)
-    if zone := posix_zone(name):
+    if zone := _posix_zone(name):
         return zone
     raise ValidationError(
         f"The TZ variable, {quote(setting)}, is no zone that the system reads: "
@@ -59,13 +108,13 @@ def local_zone(setting: str | None) -> tzinfo:
 
 
 @lru_cache(64)
-def posix_zone(text: str) -> tzinfo | None:
+def _posix_zone(text: str) -> tzinfo | None:
     """The zone for a POSIX rule, such as JST-9 or CET-1CEST,M3.5.0,M10.5.0/3."""
     found = _POSIX.fullmatch(text)
     if found is None:
         return None
     if found["summer"] and not found["dates"]:
-        return posix_zone(text + ",M3.2.0,M11.1.0")  # the C library's default dates
+        return _posix_zone(text + ",M3.2.0,M11.1.0")  # the C library's default dates
     # A zone file ends with such a rule, so one with nothing else in it lets zoneinfo read it.
     header = struct.pack(">5s15x6l", b"TZif2", 0, 0, 0, 0, 1, 1)
     no_history = header + bytes(7)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from datetime import UTC, time, timedelta, timezone, tzinfo
 from os import environ
 
 from cronroute.errors import CronrouteError, ValidationError
@@ -11,14 +11,6 @@ from cronroute.schedule.text import quote
 
 ZERO = timedelta(0)
 UTC_NAMES = {"utc", "uct", "z", "zulu", "universal", "gmt", "gmt0", "gmt+0", "gmt-0", "greenwich"}
-# For each abbreviation in common use, such as CEST, the zone to suggest.
-_BEST_KNOWN = """
-    America/New_York America/Chicago America/Denver America/Los_Angeles America/Anchorage
-    America/Halifax America/St_Johns Asia/Kolkata Asia/Shanghai Asia/Hong_Kong Asia/Tokyo Asia/Seoul
-    Asia/Karachi Asia/Jakarta Asia/Jerusalem Europe/London Europe/Dublin Europe/Lisbon Europe/Berlin
-    Europe/Athens Europe/Moscow Africa/Lagos Africa/Maputo Africa/Nairobi Africa/Johannesburg
-    Australia/Sydney Australia/Adelaide Australia/Perth Pacific/Auckland
-""".split()  # noqa: SIM905
 
 # The kinds of tzinfo that need no conversion. ZoneInfo joins on first sight, as it is slow to
 # import.
@@ -99,64 +91,18 @@ def _named_zone(typed: str) -> tzinfo:
     folded = name.lower()
     if folded.removeprefix("etc/") in UTC_NAMES:
         return UTC
-    if (offset := _read_offset(folded.removeprefix("utc"))) is not None:
-        return timezone(offset)
 
-    from zoneinfo import ZoneInfo
-
-    from cronroute.schedule.system_zones import iana_names, posix_zone
-
-    READY.add(ZoneInfo)
-    known = iana_names()
-    if folded in known:
-        return ZoneInfo(known[folded])
-    # A POSIX rule with its dates, which is how such a local zone is named.
-    if "," in typed and (zone := posix_zone(typed.strip())):
-        return zone
-    raise ValidationError(f"Unknown time zone {quote(typed)}: {_suggest(folded, known)}.")
-
-
-def _read_offset(text: str) -> timedelta | None:
-    """Only the form +05:30: POSIX reads a bare UTC+5 as five hours *behind* UTC."""
-    numbers = text[1:].split(":")  # seconds may follow
-    if not (text.isascii() and text.startswith(("+", "-")) and len(numbers) in (2, 3)):
-        return None
-    if not all(len(number) == 2 and number.isdigit() and int(number) < 60 for number in numbers):
-        return None
-    hours, minutes, seconds, *_ = *map(int, numbers), 0
-    size = timedelta(hours=hours, minutes=minutes, seconds=seconds)
-    return None if hours > 23 else -size if text[0] == "-" else size
-
-
-def _suggest(folded: str, known: dict[str, str]) -> str:
     import re
-    from difflib import get_close_matches
 
-    # Never suggest Etc/GMT+2 for these: it is two hours *behind* UTC.
-    if offset := re.fullmatch(r"(?:utc|gmt)?_?([+-])_?([0-9]{1,2}?):?([0-5][0-9])?", folded):
-        sign, hours, minutes = offset.groups("00")
-        if int(hours) < 24:
-            side = "ahead of" if sign == "+" else "behind"
-            return (
-                f"did you mean 'UTC{sign}{hours:0>2}:{minutes}', which is {side} UTC? "
-                "Write an offset in full, as in 'UTC+05:30'"
-            )
-    # A name that is only spelled alike may be hours off: EST for CEST, or Dubai for Mumbai.
-    names = [name for name in _BEST_KNOWN if folded.upper() in _abbreviations(_named_zone(name))]
-    if not names:
-        known = {key: name for key, name in known.items() if "gmt" not in key and len(key) > 3}
-        cities = {key.rpartition("/")[2]: name for key, name in known.items()}
-        city = folded.rpartition("/")[2]
-        names = [known[key] for key in get_close_matches(folded, known, 1, 0.92)] or [
-            cities[key] for key in get_close_matches(city, cities, 1, 0.8 if city[4:] else 1)
-        ]
-    if names:
-        return f"did you mean {' or '.join(map(repr, names))}"
-    return "name a region and a city, as in 'Europe/Berlin', or an offset, as in 'UTC+05:30'"
+    # Only the form +05:30: POSIX reads a bare UTC+5 as five hours *behind* UTC.
+    if offset := re.fullmatch(r"(?:utc)?([+-](?:[01][0-9]|2[0-3])(?::[0-5][0-9]){1,2})", folded):
+        return time.fromisoformat(f"00:00{offset[1]}").tzinfo or UTC
 
+    from cronroute.schedule.system_zones import find_zone
 
-def _abbreviations(zone: tzinfo) -> set[str | None]:
-    return {datetime(2026, month, 1, tzinfo=zone).tzname() for month in (1, 7)}
+    zone = find_zone(typed, folded)
+    READY.add(type(zone))
+    return zone
 
 
 @remembered
