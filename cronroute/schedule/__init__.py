@@ -1,12 +1,13 @@
 """Schedules: pure functions of text and time. The other packages use these names."""
 
-from cronroute.schedule.binding import bind_schedule, needs_seed
 from cronroute.schedule.core import (
     Expression,
     Schedule,
+    bind_schedule,
     describe_cron,
     is_valid_cron,
     match_cron,
+    needs_seed,
     next_run,
     parse_cron,
 )

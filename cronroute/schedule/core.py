@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from datetime import datetime, tzinfo
+from datetime import UTC, datetime, tzinfo
+from weakref import WeakValueDictionary
 
 from cronroute.errors import CronrouteError, InvalidCron, ValidationError
 from cronroute.schedule.memo import Memo
@@ -10,8 +11,8 @@ from cronroute.schedule.parse.dialects import STANDARD, Dialect, find_dialect
 from cronroute.schedule.parse.part import has_hashed_field
 from cronroute.schedule.parse.reader import check_size, join, read, shared_zone
 from cronroute.schedule.schedule import Schedule as Schedule
-from cronroute.schedule.text import quote
-from cronroute.schedule.zones import READY, resolve_zone, zone_name
+from cronroute.schedule.text import quote, wall_time_text
+from cronroute.schedule.zones import READY, is_zone_name, resolve_zone, zone_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def _read_any(expr: object, dialect: Dialect, seed: str | None) -> Schedule:
         parts = [_read_any(item, dialect, seed) for item in expr]
         zone = shared_zone(part.timezone for part in parts)
         return Schedule(join([part._form for part in parts]), zone)
-    text = text_of(expr)
+    text = _text_of(expr)
     if text is None:
         hint = "give a string, a Schedule or a builder, or a list of those"
         raise InvalidCron(f"{quote(expr)} is not a cron expression: {hint}.", hint=hint)
@@ -88,7 +89,7 @@ def _read_any(expr: object, dialect: Dialect, seed: str | None) -> Schedule:
     return _SEEN[text] if dialect is STANDARD else _SEEN_WITH_OPTIONS[text, dialect, None]
 
 
-def text_of(expr: object) -> str | None:
+def _text_of(expr: object) -> str | None:
     """The text of a string or a builder, or None for anything else."""
     if isinstance(expr, str):
         return str.__str__(expr)  # the value of a string enum, not its name
@@ -108,6 +109,8 @@ _SEEN_IN_ZONE: Memo[tuple[str, str | tzinfo], Schedule] = Memo(
 _SEEN_WITH_OPTIONS: Memo[tuple[str, Dialect, str | None], Schedule] = Memo(
     lambda key: _read_text(*key), SEEN_LIMIT
 )
+# The schedules that tasks hold. It has no limit to outgrow, and forgets each when its tasks go.
+_in_use: WeakValueDictionary[tuple[str, str, int], Schedule] = WeakValueDictionary()
 
 
 def _in_zone(schedule: Schedule, zone: tzinfo) -> Schedule:
@@ -243,3 +246,58 @@ def match_cron(
     except CronrouteError:
         return False
     return first == second
+
+
+def bind_schedule(
+    expr: Expression | datetime,
+    *,
+    timezone: str | tzinfo | None,
+    default_zone: str | tzinfo,
+    seed: str | None,
+) -> Schedule:
+    """A task's schedule, which always has a zone. Equal text in one zone gives one object.
+
+    Args:
+        expr: Anything that `parse_cron` reads, or a datetime, to run once. An aware datetime
+            keeps its own zone or offset, whatever `timezone` is.
+        timezone: The task's own zone, or None.
+        default_zone: The zone to use if neither `timezone` nor the expression names one.
+        seed: The task's name. It matters only if the expression has an `H`.
+
+    Raises:
+        InvalidCron: If the expression can't be read.
+        ValidationError: If a zone is unknown, or `timezone` isn't the expression's own zone.
+    """
+    if isinstance(expr, datetime):
+        timezone = timezone if expr.utcoffset() is None else None
+        expr = _one_off(expr)
+    if timezone is not None or not isinstance(expr, Schedule):
+        expr = parse_cron(expr, timezone=timezone, seed=seed if needs_seed(expr) else None)
+    form, zone = expr._form, expr._zone or resolve_zone(default_zone)
+    # Some tzinfos can't be hashed. The schedule holds its zone, so the id isn't used again.
+    key = form.text, form.dialect.name, id(zone)
+    return _in_use.setdefault(key, Schedule(form, zone))
+
+
+def _one_off(moment: datetime) -> Schedule:
+    """One run, on the datetime's own clock: on another, new zone rules would move it."""
+    if not 1970 <= moment.year <= 2199:
+        raise ValidationError(f"A one-off's year must be from 1970 to 2199, not {moment.year}.")
+    moment = moment.replace(microsecond=0)
+    text = f"@at {wall_time_text(moment.replace(tzinfo=None))}"
+    if moment.tzinfo is None or moment.utcoffset() is None:
+        return parse_cron(text)
+    name = zone_name(resolve_zone(moment.tzinfo))
+    if name != "local" and is_zone_name(name):
+        schedule = parse_cron(f"CRON_TZ={name} {text}")
+        if schedule.matches_timestamp(int(moment.timestamp())):
+            return schedule
+    # No text names this time on its own clock: it is skipped or repeated, or the zone has no name.
+    return _one_off(moment.astimezone(UTC))
+
+
+def needs_seed(expr: object) -> bool:
+    """Whether the expression has an `H`, so that it can't be read until its seed is known."""
+    if isinstance(expr, list | tuple):
+        return any(has_hashed_field(_text_of(item) or "") for item in expr)
+    return has_hashed_field(_text_of(expr) or "")

@@ -192,31 +192,29 @@ class Cron(Pattern, Form):
 class AnyOf(Form):
     """Two or more parts in one zone, none of them a list. An instant that they share is one run."""
 
-    __slots__ = ("_parts", "text", "years", "zone")
+    __slots__ = ("parts", "text", "years", "zone")
+
+    parts: Sequence[Form]
 
     def __init__(self, parts: Sequence[Form], zone: tzinfo | None) -> None:
-        self._parts, self.zone = tuple(parts), zone
+        self.parts, self.zone = tuple(parts), zone
         self.text = ("" if zone is None else f"CRON_TZ={zone_name(zone)} ") + self.spelling()
         self.years = 0
         for part in parts:
             self.years |= part.years
 
-    @property
-    def parts(self) -> Sequence[Form]:
-        return self._parts
-
     def seek(self, zone: tzinfo, start: int, forward: int) -> int | None:
-        found = [run for p in self._parts if (run := p.seek(zone, start, forward)) is not None]
+        found = [run for p in self.parts if (run := p.seek(zone, start, forward)) is not None]
         return (min if forward else max)(found, default=None)
 
     def on_whole_minutes(self, zone: tzinfo) -> bool:
-        return all(part.on_whole_minutes(zone) for part in self._parts)
+        return all(part.on_whole_minutes(zone) for part in self.parts)
 
     def spelling(self) -> str:
-        return "; ".join(part.spelling() for part in self._parts)
+        return "; ".join(part.spelling() for part in self.parts)
 
     def fingerprint(self) -> str:
-        return "; ".join(sorted({part.fingerprint() for part in self._parts}))
+        return "; ".join(sorted({part.fingerprint() for part in self.parts}))
 
     def nearest(
         self, given: tzinfo | None, start: datetime | None, forward: int
@@ -224,19 +222,19 @@ class AnyOf(Form):
         if start is None:  # every part must see the same "now"
             given, start = place(start, given)
         best = None
-        for part in self._parts:
+        for part in self.parts:
             run = part.nearest(given, start, forward)
             if run is not None and (best is None or _is_before(run, best) == forward):
                 best = run
         return best
 
     def is_run(self, given: tzinfo | None, time: datetime) -> bool:
-        return any(part.is_run(given, time) for part in self._parts)
+        return any(part.is_run(given, time) for part in self.parts)
 
     def runs(self, zone: tzinfo, start: datetime, forward: int) -> Iterator[datetime]:
         import heapq
 
-        each = (part.runs(zone, start, forward) for part in self._parts)
+        each = (part.runs(zone, start, forward) for part in self.parts)
         merged = heapq.merge(*each, key=datetime.timestamp, reverse=not forward)
         return (next(same) for _, same in groupby(merged, datetime.timestamp))
 

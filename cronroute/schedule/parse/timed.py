@@ -63,18 +63,6 @@ class Interval(Form):
     are counted from the Unix epoch, in both directions.
     """
 
-    __slots__ = (
-        "_last_origin",
-        "length",
-        "period",
-        "start",
-        "start_wall",
-        "text",
-        "unit",
-        "years",
-        "zone",
-    )
-
     def __init__(
         self,
         length: int,
@@ -107,8 +95,6 @@ class Interval(Form):
 
 class ElapsedInterval(Interval):
     """Seconds, minutes or hours of real time. The zone matters only for reading `start`."""
-
-    __slots__ = ()
 
     def origin(self, zone: tzinfo) -> int:
         """The timestamp that the runs are counted from. The last answer is kept, as it is slow."""
@@ -150,8 +136,6 @@ class ElapsedInterval(Interval):
 class CalendarInterval(WallTimes, Interval):
     """Days or weeks. Each run is at the wall time of `start`, as a fixed cron time would be."""
 
-    __slots__ = ()
-
     follows_clock = False
 
     def wall_from(self, wall: int, forward: int) -> int | None:
@@ -166,8 +150,6 @@ class CalendarInterval(WallTimes, Interval):
 
 class OneOff(Form):
     """One run, at `time`: a naive wall time in the schedule's zone."""
-
-    __slots__ = ("_cron", "text", "time", "years", "zone")
 
     def __init__(self, time: datetime, text: str, zone: tzinfo | None) -> None:
         self.time, self.text, self.zone = time, text, zone
