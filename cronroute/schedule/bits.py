@@ -11,10 +11,14 @@ if TYPE_CHECKING:
 
 def span(first: int, last: int, step: int = 1) -> int:
     """The set of first, first + step, ... up to last."""
+    up_to_last = (2 << last) - 1
     if step == 1:
-        return (2 << last) - (1 << first)
-    count = (last - first) // step + 1
-    return ((1 << count * step) - 1) // ((1 << step) - 1) << first
+        return up_to_last >> first << first
+    bits, reach = 1 << first, step
+    while reach <= last:  # doubling stays quick for sets of decades of days
+        bits |= bits << reach
+        reach *= 2
+    return bits & up_to_last
 
 
 def lowest(bits: int) -> int:

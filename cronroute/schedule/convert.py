@@ -25,7 +25,7 @@ def convert(form: Form, zone: tzinfo, dialect: Dialect) -> str:
                 "handler.triggers() proposes expressions that cover them"
             )
         _write(cron, dialect)  # what the dialect lacks is a better reason than the zone
-        if zone is not UTC and meaning(cron, zone) != meaning(cron, UTC):
+        if zone is not UTC and meaning(part, zone) != meaning(part, UTC):
             raise InvalidCron(
                 f"it can't name the zone {zone_name(zone)}. Convert the expression "
                 "without its zone and set the zone on the platform, or use handler.triggers()"

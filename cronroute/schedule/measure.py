@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import tzinfo
+from datetime import UTC, tzinfo
 from itertools import combinations_with_replacement, pairwise, product
 from math import gcd
 
@@ -19,7 +19,6 @@ from cronroute.schedule.timetable import (
     days_of,
     each_day,
     elapsed_rows,
-    every,
     fields_of,
     has_large_timetable,
     inner_days,
@@ -40,7 +39,7 @@ def meaning(form: Form, zone: tzinfo) -> object:
     key is cautious: two lists are equal only if their parts are.
     """
     if cron := form.as_cron():
-        return _cron_meaning(cron, cron.zone or zone)
+        return _cron_meaning(cron, UTC if isinstance(form, ElapsedInterval) else zone)
     if len(form.parts) > 1:
         keys = frozenset(meaning(part, zone) for part in form.parts)
         return keys if len(keys) > 1 else next(iter(keys))
@@ -162,7 +161,7 @@ def _rows(form: Form, zone: tzinfo, years: range, unit: int) -> Iterator[Row]:
             on_the_clock.append(part)
         elif too_many_rows or part.years >> _LAST_EXACT_YEAR:
             step = gcd(part.period, DAY)
-            daily_times |= every(step // unit, part.origin(zone) % step // unit, DAY // unit)
+            daily_times |= span(part.origin(zone) % step // unit, DAY // unit - 1, step // unit)
         else:
             yield from elapsed_rows(part, zone, years, unit)
     yield daily_times, every_day

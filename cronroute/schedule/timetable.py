@@ -28,13 +28,13 @@ Row = tuple[int, int]  # times and days
 PRESENT = range(2025, 2055)
 
 
-def _first_day(year: int, years: range) -> int:
-    return (year_start(year) - year_start(years[0])) // DAY
+def _last_day(year: int, years: range) -> int:
+    return (year_start(year + 1) - year_start(years[0])) // DAY - 1
 
 
 def inner_range(years: range) -> range:
     """The days of all but the margins."""
-    return range(_first_day(years[1], years), _first_day(years[-1], years))
+    return range(_last_day(years[0], years) + 1, _last_day(years[-2], years) + 1)
 
 
 @lru_cache(256)
@@ -84,8 +84,8 @@ def fields_of(part: Form) -> Cron:
 def local_days(part: Form, years: range) -> int:
     """The dates on which a part that keeps to a clock runs, on that clock."""
     if isinstance(part, CalendarInterval):
-        first_day = (part.start_wall - year_start(years[0])) // DAY
-        return every(part.period // DAY, first_day, _first_day(years.stop, years))
+        first, step = (part.start_wall - year_start(years[0])) // DAY, part.period // DAY
+        return span(max(first, first % step), _last_day(years[-1], years), step)
     cron = fields_of(part)
     # Field by field, as schedules share far more fields than combinations of them.
     by_date = days_of(cron.days.picks, ALL_MONTHS, years)
@@ -195,15 +195,6 @@ def kinds_of_day(rows: Iterable[Row], wanted: int, most: float = inf) -> Timetab
     return tabulate(kinds)
 
 
-def every(step: int, first: int, end: int) -> int:
-    """The set of first, first + step, ... that are at least 0 and below `end`."""
-    bits, reach = 1 << max(first, first % step), step
-    while reach < end:  # doubling is far quicker than `span` for sets this large
-        bits |= bits << reach
-        reach *= 2
-    return bits & (1 << end) - 1
-
-
 def _elapsed_days(
     interval: ElapsedInterval, zone: tzinfo, years: range, unit: int
 ) -> tuple[int, Callable[[int], int]]:
@@ -211,8 +202,8 @@ def _elapsed_days(
     first_run = interval.origin(zone) - year_start(years[0])
     if interval.start is None or first_run < 0:
         first_run %= interval.period
-    from_midnight = every(interval.period // unit, 0, DAY // unit)
     whole_day = span(0, DAY // unit - 1)
+    from_midnight = span(0, DAY // unit - 1, interval.period // unit)
 
     def times_on(day: int) -> int:
         ahead = first_run - day * DAY
@@ -229,11 +220,11 @@ def _cycle(interval: ElapsedInterval) -> int:
 
 def elapsed_rows(interval: ElapsedInterval, zone: tzinfo, years: range, unit: int) -> Iterator[Row]:
     first_day, times_on = _elapsed_days(interval, zone, years, unit)
-    cycle, all_days = _cycle(interval), _first_day(years.stop, years)
+    cycle, last_day = _cycle(interval), _last_day(years[-1], years)
     yield times_on(first_day), 1 << first_day
-    for day in range(first_day + 1, min(first_day + 1 + cycle, all_days)):
+    for day in range(first_day + 1, min(first_day + cycle, last_day) + 1):
         if times := times_on(day):
-            yield times, every(cycle, day, all_days)
+            yield times, span(day, last_day, cycle)
 
 
 def wall_rows(

@@ -21,7 +21,7 @@ from cronroute.schedule.describe.phrases import (
     shorten,
 )
 from cronroute.schedule.parse.form import Cron, Form
-from cronroute.schedule.parse.timed import Interval, OneOff
+from cronroute.schedule.parse.timed import Interval, OneOff, in_largest_unit
 from cronroute.schedule.search.changes import DAY
 from cronroute.schedule.search.months import ALL_DAYS, ALL_WEEKDAYS, FINAL, LAST, NEAREST
 from cronroute.schedule.zones import zone_name
@@ -132,11 +132,8 @@ class Clock:
 
 def _describe_pace(seconds: int, say: Phrases) -> str:
     """Like "every 90 minutes": in the largest unit that fits, up to hours."""
-    if seconds % 60:
-        return say.counted("second", seconds)
-    if seconds % 3600:
-        return say.counted("minute", seconds // 60)
-    return say.counted("hour", seconds // 3600)
+    count, unit = in_largest_unit(seconds)
+    return say.counted(unit, count)
 
 
 def _describe_times(cron: Cron, say: Phrases, use_24_hour: bool, every_day: bool) -> Times:

@@ -69,7 +69,7 @@ class Form:
         raise NotImplementedError
 
     def as_cron(self) -> Cron | None:
-        """Cron fields with exactly the same runs, if there are any. They may name a zone."""
+        """Cron fields with exactly the same runs, if there are any. An interval's are in UTC."""
         return None
 
     @property

@@ -130,7 +130,7 @@ class ElapsedInterval(Interval):
         if self.start is not None or self.period not in EVEN_STEPS:  # cron has no first run
             return None
         count, unit = EVEN_STEPS[self.period]
-        return read_fields("TZ=UTC " + _AS_FIELDS[unit].format(count))
+        return read_fields(_AS_FIELDS[unit].format(count))
 
 
 class CalendarInterval(WallTimes, Interval):
@@ -229,19 +229,19 @@ def _read_length(typed: str, span: tuple[int, int]) -> tuple[int, str]:
         raise refuse("is out of range", f"use from 1 second to {LONGEST_DAYS:,} days")
     family = ("week", "day") if units & {"week", "day"} else ("hour", "minute", "second")
     if not units <= {*family}:
-        whole = next(
-            unit
-            for unit in ("hour", "minute", "second")
-            if unit == "second" or not seconds % SECONDS_IN[unit]
-        )
-        raise refuse(
-            "mixes days with real time", f"write @every {seconds // SECONDS_IN[whole]}{whole[0]}"
-        )
+        count, unit = in_largest_unit(seconds)
+        raise refuse("mixes days with real time", f"write @every {count}{unit[0]}")
     smallest_typed = max(map(family.index, units))
     for unit in family[smallest_typed:]:
         if seconds % SECONDS_IN[unit] == 0:
             return seconds // SECONDS_IN[unit], unit
     raise refuse(f"is not a whole number of {family[-1]}s", "round it, or use a smaller unit")
+
+
+def in_largest_unit(seconds: int | Fraction) -> tuple[int, str]:
+    """A length of real time in whole hours or minutes if they fit, or else in seconds."""
+    unit = "second" if seconds % 60 else "minute" if seconds % 3600 else "hour"
+    return seconds // SECONDS_IN[unit], unit
 
 
 def _by_months(count: str) -> str:
