@@ -1,7 +1,5 @@
 """Any form as one expression of another dialect."""
 
-from __future__ import annotations
-
 from datetime import UTC, tzinfo
 from itertools import combinations
 

@@ -1,7 +1,5 @@
 """The zones that this machine has: tzdata's names, the TZ variable, and /etc/localtime."""
 
-from __future__ import annotations
-
 import os
 import re
 import struct

@@ -4,8 +4,6 @@ A timetable maps a set of times of the UTC day to the set of days on which they 
 the first of `years`. Offsets move runs across either end, so the outer two years are margins.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import tzinfo

@@ -1,7 +1,5 @@
 """From whatever names a time zone to one tzinfo that follows PEP 495."""
 
-from __future__ import annotations
-
 from datetime import UTC, time, timedelta, timezone, tzinfo
 from os import environ
 

@@ -1,7 +1,5 @@
 """The arguments of the builder's steps, read as people type them."""
 
-from __future__ import annotations
-
 import re
 from datetime import date, datetime, time, timedelta
 

@@ -117,7 +117,6 @@ class Builder(Stage):
             ValidationError: A step is missing, such as `starting()` after `every(2).weeks()`.
 
         Example:
-            >>> from cronroute import cron
             >>> cron().every().day().at("8:30", "17:00").build()
             '30 8 * * *; 0 17 * * *'
         """
@@ -153,7 +152,6 @@ class Builder(Stage):
             ValidationError: It can't be read, or the schedule has a window, dates or months.
 
         Example:
-            >>> from cronroute import cron
             >>> cron().every(2).weeks().on().monday().at(9).starting("2027-01-01").build()
             '@every 2w from 2027-01-04T09:00'
         """
@@ -170,7 +168,6 @@ class Builder(Stage):
             ValidationError: The minute is already chosen, or plain cron can't keep the interval.
 
         Example:
-            >>> from cronroute import cron
             >>> cron().every().day().at(2).spread().build()
             'H 2 * * *'
         """
@@ -247,7 +244,6 @@ class Days(Dated):
             ValidationError: A time can't be read.
 
         Example:
-            >>> from cronroute import cron
             >>> cron().every().weekday().at("9:30 am", "5:30 pm").build()
             '30 9,17 * * 1-5'
         """
@@ -389,7 +385,6 @@ class MonthDays(Stage):
             ValidationError: One of them is not a date.
 
         Example:
-            >>> from cronroute import cron
             >>> cron().on().day(15, "last").at(9).build()
             '0 9 15,L * *'
         """
@@ -653,7 +648,6 @@ class Start(Stage):
             ValidationError: It can't be read.
 
         Example:
-            >>> from cronroute import cron
             >>> cron().once("2027-06-01").at("9 am").build()
             '@at 2027-06-01T09:00'
         """

@@ -1,7 +1,5 @@
 """A few UTC triggers that are due at every run of many schedules."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta, tzinfo

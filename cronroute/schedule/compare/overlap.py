@@ -1,7 +1,5 @@
 """Whether schedules run at the same instants."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, timedelta, timezone, tzinfo

@@ -1,7 +1,5 @@
 """What sets each dialect apart: data for the one parser and the one writer."""
 
-from __future__ import annotations
-
 from cronroute.errors import ValidationError
 from cronroute.schedule.text import quote
 

@@ -1,7 +1,5 @@
 """Reading one field of an expression into a set of bits."""
 
-from __future__ import annotations
-
 from cronroute.errors import InvalidCron
 from cronroute.schedule.bits import span
 from cronroute.schedule.memo import Memo, remembered

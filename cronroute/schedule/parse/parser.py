@@ -1,7 +1,5 @@
 """From the text of cron fields to a `Cron`, or to a fault that names the fix."""
 
-from __future__ import annotations
-
 from datetime import datetime, tzinfo
 
 from cronroute.errors import ValidationError

@@ -1,7 +1,5 @@
 """Reading any form but a list, once a hash of the seed has picked the value of each `H`."""
 
-from __future__ import annotations
-
 from cronroute.schedule.parse.dialects import STANDARD, Dialect
 from cronroute.schedule.parse.fields import Fault, FieldReader, readers_of
 from cronroute.schedule.parse.form import Form

@@ -1,7 +1,5 @@
 """`@every 90m`, `@every 2w from 2027-01-04T09:00` and `@at 2027-06-01T09:00`, and reading them."""
 
-from __future__ import annotations
-
 import re
 from datetime import UTC, datetime, tzinfo
 from fractions import Fraction

@@ -1,7 +1,5 @@
 """From sets of values to an expression in any dialect."""
 
-from __future__ import annotations
-
 from cronroute.errors import InvalidCron
 from cronroute.schedule.bits import members, span, step_of, stretches
 from cronroute.schedule.parse.dialects import Dialect

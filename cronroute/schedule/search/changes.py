@@ -3,8 +3,6 @@
 All times are whole seconds since the epoch.
 """
 
-from __future__ import annotations
-
 from datetime import UTC, date, datetime, timedelta, tzinfo
 
 from cronroute.schedule.memo import per_zone

@@ -4,8 +4,6 @@ Stepping through each field's values, as an odometer does, is several times quic
 for each run. Near a clock change it hands over to the search, which knows the rule.
 """
 
-from __future__ import annotations
-
 from collections.abc import Generator
 from datetime import MAXYEAR, UTC, datetime, timedelta, tzinfo
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """The wall-clock times that an expression names, and the search through them."""
 
-from __future__ import annotations
-
 from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta, tzinfo
 
 from cronroute.schedule.bits import lowest
