@@ -69,12 +69,12 @@ class Plan:
         return f"every {self.unit}" if self.amount == 1 else f"every {self.amount} {self.unit}s"
 
 
-class StepMissing(Exception):
+class StepMissing(ValidationError):
     """The plan is no schedule yet, but one more step can make it one."""
 
 
 def write(plan: Plan) -> str:
-    """The plan's expression. Raises StepMissing, or ValidationError if none can keep it."""
+    """The plan's expression. The ValidationError says why it has none."""
     if plan.start and plan.start.tzinfo:
         # A one-off stays on its own clock: on another, new zone rules would move it.
         is_exact_one_off = not plan.amount and not plan.times

@@ -120,10 +120,7 @@ class Builder(Stage):
             >>> cron().every().day().at("8:30", "17:00").build()
             '30 8 * * *; 0 17 * * *'
         """
-        try:
-            return self._text or write(self._plan)
-        except StepMissing as missing:
-            raise ValidationError(str(missing)) from None
+        return self._text or write(self._plan)
 
     __str__ = build
 
