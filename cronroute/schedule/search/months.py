@@ -34,6 +34,7 @@ def _in_each_shape(days: Callable[[int, int], int]) -> int:
 
 
 WHOLE = _in_each_shape(lambda length, _: span(1, length))
+_EACH_SHAPE = _in_each_shape(lambda *_: 1)
 
 
 @remembered
@@ -99,9 +100,15 @@ def _picker(term_days: Callable[[int, int, int], int]) -> Callable[[int], int]:
     return picks
 
 
-day_picks = _picker(_day_term)
+_term_picks = _picker(_day_term)
 weekday_picks = _picker(_weekday_term)
 month_picks = _picker(_month_term)  # every day of the shapes that they can have
+
+
+def day_picks(bits: int) -> int:
+    # Plain dates skip the picker, which is slow for a field that is new to the process.
+    plain = (bits & ALL_DAYS) * _EACH_SHAPE & WHOLE
+    return plain | _term_picks(bits & ~ALL_DAYS) if bits > ALL_DAYS else plain
 
 
 def day_text(term: int) -> str:
