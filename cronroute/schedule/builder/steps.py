@@ -209,6 +209,9 @@ class Dated(Builder):
         Args:
             when: An hour, a `datetime.time`, or text like "09:30", "2:30 pm" or "noon".
             *more: After an hour, its minute and second: `at(14, 30)`. Otherwise, more times.
+
+        Raises:
+            ValidationError: A time can't be read.
         """
         return self._then(Builder, times=read_times(when, more))
 
@@ -233,6 +236,9 @@ class Days(Dated):
         Args:
             when: An hour, a `datetime.time`, or text like "09:30", "2:30 pm" or "noon".
             *more: After an hour, its minute and second: `at(14, 30)`. Otherwise, more times.
+
+        Raises:
+            ValidationError: A time can't be read.
 
         Example:
             >>> cron().every().weekday().at("9:30 am", "5:30 pm").build()
@@ -372,6 +378,9 @@ class MonthDays(Stage):
         Args:
             *days: Dates from 1 to 31, or "last" for each month's last day.
 
+        Raises:
+            ValidationError: One of them is not a date.
+
         Example:
             >>> cron().on().day(15, "last").at(9).build()
             '0 9 15,L * *'
@@ -390,6 +399,9 @@ class MonthDays(Stage):
 
         Args:
             count: From 1 to 30. 3 is January 28 and April 27.
+
+        Raises:
+            ValidationError: The count is out of range.
         """
         return self._then(Days, days=f"L-{read_number(count, 'the number of days', 1, 30)}")
 
@@ -406,11 +418,18 @@ class MonthDays(Stage):
 
         Args:
             day: The date, from 1 to 31.
+
+        Raises:
+            ValidationError: It is not a date.
         """
         return self._then(Days, days=f"{read_number(day, 'the day of the month', 1, 31)}W")
 
     def first(self, weekday: str) -> Days:
-        """Run on the month's first such `weekday`, given by name: `first("monday")`."""
+        """Run on the month's first such day, like `first("monday")`.
+
+        Raises:
+            ValidationError: `weekday` is not the name of a day.
+        """
         return self.nth(1, weekday)
 
     def nth(self, n: int, weekday: str) -> Days:
@@ -419,12 +438,19 @@ class MonthDays(Stage):
         Args:
             n: From 1 to 5. A month that has no fifth is skipped.
             weekday: A name like "tuesday" or "tue".
+
+        Raises:
+            ValidationError: `n` is out of range, or `weekday` is not the name of a day.
         """
         number = read_number(n, "n", 1, 5, ". Write it like nth(2, 'tuesday') or last('friday')")
         return self._then(Days, weekdays=f"{read_weekday(weekday)}#{number}")
 
     def last(self, weekday: str) -> Days:
-        """Run on the month's last such `weekday`, given by name: `last("friday")`."""
+        """Run on the month's last such day, like `last("friday")`.
+
+        Raises:
+            ValidationError: `weekday` is not the name of a day.
+        """
         return self._then(Days, weekdays=f"{read_weekday(weekday)}L")
 
 
@@ -580,6 +606,9 @@ class Start(Stage):
         Args:
             count: How many units lie between runs, up to a million. Without it, a day can be the
                 next step too: `every().monday()`.
+
+        Raises:
+            ValidationError: The count is not a whole number in that range.
         """
         if count is None:
             return Each(self._plan)
@@ -598,6 +627,9 @@ class Start(Stage):
         Args:
             when: An hour, a `datetime.time`, or text like "09:30", "2:30 pm" or "noon".
             *more: After an hour, its minute and second. Otherwise, more times.
+
+        Raises:
+            ValidationError: A time can't be read.
         """
         return self._then(EveryDay, times=read_times(when, more))
 
@@ -608,6 +640,9 @@ class Start(Stage):
             when: Text like "2027-06-01T09:00", a `datetime`, or a date that `at()` may follow. It
                 is a wall time in the schedule's zone, unless it has a zone or an offset of its own:
                 then that is the schedule's zone.
+
+        Raises:
+            ValidationError: It can't be read.
 
         Example:
             >>> cron().once("2027-06-01").at("9 am").build()
