@@ -85,7 +85,7 @@ class RedisStore:
         if not items:
             return []
         arguments = [len(self._keys), *self._keys, to_json(list(items)), *more]
-        reply = await self._requests.make(self._link.run, script, arguments, script is WRITE)
+        reply = await self._requests.make(self._link.run, script, arguments)
         results, lost_key = json.loads(reply)
         if lost_key:
             self._warn_of_loss(lost_key)

@@ -6,9 +6,9 @@ lost reply would come back as refused, when in fact it was made.
 
 import time
 from collections.abc import Callable
-from functools import cache
 from hashlib import sha1
 from typing import Any
+from weakref import WeakSet
 
 import redis
 from redis.backoff import NoBackoff
@@ -18,6 +18,7 @@ from redis.retry import Retry
 
 from cronroute.errors import StoreUnavailable
 from cronroute.stores.protocol import CALL_LIMIT
+from cronroute.stores.redis.scripts import WRITE
 from cronroute.stores.server import call_limit_for
 
 Address = tuple[str, int]
@@ -55,8 +56,14 @@ def new_pool(settings: Settings) -> Any:
 class Link:
     """To a standalone server."""
 
-    def __init__(self, name: str, settings: Settings, pool: Any = None) -> None:
-        self.name = name
+    _can_move = False  # whether a failover can replace the node
+
+    def __init__(self, settings: Settings, pool: Any = None) -> None:
+        if "path" in settings:
+            self.name = f"unix://{settings['path']}"
+        else:
+            address = settings.get("host", "localhost"), settings.get("port", 6379)
+            self.name = f"{_url(settings, '', [address])}/{settings.get('db', 0)}"
         self._settings = settings
         self._secrets = [settings.get("password")]
         self._pool = pool
@@ -75,13 +82,13 @@ class Link:
         elif pool:
             pool.disconnect(inuse_connections=False)
 
-    def run(self, script: str, arguments: list[Any], writes: bool) -> bytes:
+    def run(self, script: str, arguments: list[Any]) -> Any:
         """Run a script. `arguments` are those of EVAL: the number of keys, the keys, the rest."""
         try:
             try:
-                return self._run(script, arguments, writes)
+                return self._run(script, arguments)
             except (MovedError, ReadOnlyError):  # the wrong node, which did nothing
-                return self._run(script, arguments, writes)
+                return self._run(script, arguments)
         except (redis.RedisError, redis.exceptions.RedisClusterException, OSError) as error:
             # What this machine says of a socket holds no password, even if it happens to match one.
             secrets = [] if isinstance(error.__context__, OSError) else self._secrets
@@ -89,74 +96,54 @@ class Link:
         # Raised out here so that the first error, with its full text, isn't attached.
         raise StoreUnavailable(f"Can't use Redis at {self.name}. {problem}")
 
-    def _run(self, script: str, arguments: list[Any], writes: bool) -> bytes:
+    def _run(self, script: str, arguments: list[Any]) -> Any:
         pool = self._pool = self._pool or self._find(arguments[1])
         connection = None
         try:
             connection = pool.get_connection()
-            if writes:
-                self._before_write(connection)
-            try:
-                reply: bytes = _ask(connection, "EVALSHA", _sha(script), *arguments)
-            except NoScriptError:
-                reply = _ask(connection, "EVAL", script, *arguments)
-            if writes:
-                self._confirm(connection)
-            return reply
+            return self._evaluate(connection, script, arguments)
         except Exception as error:
             if connection:
                 connection.disconnect()
-            if isinstance(error, redis.TimeoutError):
-                self.close()  # what silenced one connection has usually silenced them all
-            self._forget()
+            # What silenced one connection has usually silenced them all.
+            if self._can_move or isinstance(error, redis.TimeoutError):
+                self.close()
+            if self._can_move:
+                self._pool = None
             raise
         finally:
             if connection:
                 pool.release(connection)
 
     def _find(self, key: str) -> Any:
+        """A pool of connections to the node that has `key` now."""
         return new_pool(self._settings)
 
-    def _before_write(self, connection: Any) -> None:
-        """Raise if a write couldn't be confirmed afterwards."""
-
-    def _confirm(self, connection: Any) -> None:
-        """Raise if the write just made might not last."""
-
-    def _forget(self) -> None:
-        """After a failure, drop whatever may be out of date."""
+    def _evaluate(self, connection: Any, script: str, arguments: list[Any]) -> Any:
+        sha = sha1(script.encode(), usedforsecurity=False).hexdigest()
+        try:
+            return _ask(connection, "EVALSHA", sha, *arguments)
+        except NoScriptError:
+            return _ask(connection, "EVAL", script, *arguments)
 
 
-class _MovingLink(Link):
-    """To a node that a failover can replace."""
-
-    def _find(self, key: str) -> Any:
-        host, port = self._locate(key)
-        return new_pool({**self._settings, "host": host, "port": port})
-
-    def _locate(self, key: str) -> Address:
-        raise NotImplementedError
-
-    def _forget(self) -> None:
-        self.close()
-        self._pool = None
-
-
-class ClusterLink(_MovingLink):
+class ClusterLink(Link):
     """To the node of a cluster that owns the store's slot, as redis-py finds it."""
+
+    _can_move = True
 
     def __init__(
         self,
-        name: str,
         settings: Settings,
         seeds: list[Address],
         remap: Callable[[Address], Address] | None = None,
     ) -> None:
-        super().__init__(name, settings)
+        super().__init__(settings)
+        self.name = _url(settings, "+cluster", seeds)
         self._seeds, self._remap = seeds, remap
         self._seen: list[Address] = []
 
-    def _locate(self, key: str) -> Address:
+    def _find(self, key: str) -> Any:
         nodes = [ClusterNode(*address) for address in dict.fromkeys(self._seeds + self._seen)]  # type: ignore[no-untyped-call]
         cluster: Any = redis.RedisCluster(
             startup_nodes=nodes,
@@ -167,35 +154,42 @@ class ClusterLink(_MovingLink):
         with cluster:
             self._seen = [(node.host, node.port) for node in cluster.get_nodes()]
             owner = cluster.get_node_from_key(key)
-            return owner.host, owner.port
+        return new_pool({**self._settings, "host": owner.host, "port": owner.port})
 
 
-class SentinelLink(_MovingLink):
+class SentinelLink(Link):
     """To the master that every sentinel names. redis-py's Sentinel believes the first to answer."""
 
+    _can_move = True
+
     def __init__(
-        self,
-        name: str,
-        settings: Settings,
-        service: str,
-        sentinels: list[Settings],
-        master_host: str | None = None,
+        self, settings: Settings, service: str, sentinels: list[Settings], master_host: str | None
     ) -> None:
-        super().__init__(name, settings)
+        super().__init__(settings)
+        addresses = [(sentinel["host"], sentinel["port"]) for sentinel in sentinels]
+        self.name = f"{_url(settings, '+sentinel', addresses)}/{service}"
         self._secrets += [sentinel.get("password") for sentinel in sentinels]
         self._service, self._master_host = service, master_host
         # redis-py 6.2 can't read a sentinel's answer in protocol 3.
         pools = [new_pool(with_limits(s, _SENTINEL_LIMIT) | {"protocol": 2}) for s in sentinels]
         self._sentinels: list[Any] = [redis.Redis(connection_pool=pool) for pool in pools]
-        self._may_confirm = False
+        self._may_confirm: WeakSet[Any] = WeakSet()  # connections known to have the rights
         self._silent_until = [0.0] * len(sentinels)
 
-    def _locate(self, key: str) -> Address:
-        return self._agreed_master()
+    def _find(self, key: str) -> Any:
+        host, port = self._agreed_master()
+        return new_pool({**self._settings, "host": host, "port": port})
 
-    def _before_write(self, connection: Any) -> None:
-        if self._may_confirm:
-            return
+    def _evaluate(self, connection: Any, script: str, arguments: list[Any]) -> Any:
+        if script is not WRITE:
+            return super()._evaluate(connection, script, arguments)
+        if connection not in self._may_confirm:
+            self._check_rights(connection)
+        reply = super()._evaluate(connection, script, arguments)
+        self._confirm(connection)
+        return reply
+
+    def _check_rights(self, connection: Any) -> None:
         try:
             _ask(connection, "ROLE")
             _ask(connection, "WAIT", 0, 1)
@@ -204,13 +198,10 @@ class SentinelLink(_MovingLink):
                 "Under Sentinel, the store confirms each write with ROLE and WAIT. Allow them with"
                 " ACL SETUSER <name> +role +wait. Nothing was written."
             ) from None
-        self._may_confirm = True
-
-    def _forget(self) -> None:
-        super()._forget()
-        self._may_confirm = False  # the next master has rules of its own
+        self._may_confirm.add(connection)
 
     def _confirm(self, connection: Any) -> None:
+        """Raise if the write just made might not last."""
         # A replaced master takes writes for some seconds more, and then discards them. A write is
         # safe if the replicas had it before any failover began, so the order here matters.
         role, _, replicas, *_ = _ask(connection, "ROLE")
@@ -247,6 +238,11 @@ class SentinelLink(_MovingLink):
         return views
 
 
+def _url(settings: Settings, kind: str, addresses: list[Address]) -> str:
+    hosts = ",".join(f"[{h}]:{port}" if ":" in h else f"{h}:{port}" for h, port in addresses)
+    return f"redis{'s' if settings.get('ssl') else ''}{kind}://{hosts}"
+
+
 def _without_secrets(message: str, secrets: list[Any]) -> str:
     """A server that refuses a login may quote it, cut short. Redis does so after these words."""
     message = message.partition(", with args beginning with")[0]
@@ -264,8 +260,3 @@ def _ask(connection: Any, *command: object) -> Any:
     if not connection.socket_timeout and not connection.can_read(timeout=_REPLY_LIMIT):
         raise redis.TimeoutError("No reply came.")
     return connection.read_response(disable_decoding=True)
-
-
-@cache
-def _sha(script: str) -> str:
-    return sha1(script.encode(), usedforsecurity=False).hexdigest()

@@ -18,7 +18,6 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + time[2] / 1000
 local any_expired = redis.call('ZCOUNT', expiry, '-inf', now) > 0
 local lost, deleted = false, {}
-local byte, SESSION_BYTE = string.byte, string.byte(SESSION)
 
 -- Lua can pass only so many arguments at once. The number is even, to keep pairs together.
 local CHUNK = 4000
@@ -29,14 +28,17 @@ local function bulk(command, key, words)
   end
 end
 
+local function add_pair(words, first, second)
+  local n = #words
+  words[n + 1], words[n + 2] = first, second
+end
+
 -- The two counts differ only if Redis has lost one of the two keys.
 local row_count, index_count = redis.call('HLEN', rows), redis.call('ZCARD', index)
 if row_count ~= index_count then
   lost = row_count < index_count and rows or index
   local members = {}
-  for i, key in ipairs(redis.call('HKEYS', rows)) do
-    members[2 * i - 1], members[2 * i] = '0', key
-  end
+  for _, key in ipairs(redis.call('HKEYS', rows)) do add_pair(members, '0', key) end
   redis.call('UNLINK', index)
   bulk('ZADD', index, members)
 end
@@ -59,7 +61,7 @@ local function fetch(keys)
     local found = redis.call('HMGET', rows, unpack(keys, first, last))
     for i = first, last do
       local value = found[i - first + 1]
-      if value and (any_expired or byte(keys[i]) == SESSION_BYTE) and has_expired(keys[i]) then
+      if value and has_expired(keys[i]) then
         value, deleted[#deleted + 1] = false, keys[i]
       end
       values[i] = value or null
@@ -113,39 +115,30 @@ if any_expired then
 end
 
 local made, keys, wanted, owners, n = {}, {}, {}, {}, 0
-for number = 1, #items do
+for number, change in ipairs(items) do
   made[number] = true
-  for key, value in pairs(items[number][1]) do
+  for key, value in pairs(change[1]) do
     n = n + 1
     keys[n], wanted[n], owners[n] = key, value, number
   end
 end
-local values = fetch(keys)
-for i = 1, n do
-  if values[i] ~= wanted[i] then made[owners[i]] = false end
+for i, value in ipairs(fetch(keys)) do
+  if value ~= wanted[i] then made[owners[i]] = false end
 end
 
 local written, fields, indexed, timed = {}, {}, {}, {}
-local deleted_count, written_count, indexed_count = #deleted, 0, 0
-for number = 1, #items do
+for number, change in ipairs(items) do
   if made[number] then
-    local expect, put, ttl = unpack(items[number])
+    local expect, put, ttl = unpack(change)
     for key, value in pairs(put) do
       if value == null then
-        deleted_count = deleted_count + 1
-        deleted[deleted_count] = key
+        deleted[#deleted + 1] = key
       else
-        written_count = written_count + 1
-        written[written_count] = key
-        fields[2 * written_count - 1], fields[2 * written_count] = key, value
-        if (expect[key] or null) == null then  -- else the row is known to be in the index
-          indexed_count = indexed_count + 1
-          indexed[2 * indexed_count - 1], indexed[2 * indexed_count] = '0', key
-        end
-        if ttl[key] then
-          timed[#timed + 1] = now + ttl[key] * 1000
-          timed[#timed + 1] = key
-        end
+        written[#written + 1] = key
+        add_pair(fields, key, value)
+        -- A row that was expected to have a value is known to be in the index.
+        if (expect[key] or null) == null then add_pair(indexed, '0', key) end
+        if ttl[key] then add_pair(timed, now + ttl[key] * 1000, key) end
       end
     end
   end

@@ -47,17 +47,14 @@ def link_to(target: object) -> Link:
 
 
 def _from_url(url: str) -> Link:
-    parts = _URL.fullmatch(url)
-    link = None
     try:
-        link = parts and _from_parts(parts.groupdict(""))
+        if (parts := _URL.fullmatch(url)) and (link := _from_parts(parts.groupdict(""))):
+            return link
     except ValidationError:
         raise
     except ValueError:
         pass  # its text may hold part of a password
-    if not link:
-        raise ValidationError(f"RedisStore can't read its URL. {_FORMS}")
-    return link
+    raise ValidationError(f"RedisStore can't read its URL. {_FORMS}")
 
 
 def _from_parts(url: dict[str, str]) -> Link | None:
@@ -73,9 +70,7 @@ def _from_parts(url: dict[str, str]) -> Link | None:
     settings = _carried({**given, "ssl": bool(url["tls"])})
     del settings["host"]
     if url["unix"]:
-        return (
-            _standalone({**settings, "path": unquote(path)}) if path and not url["hosts"] else None
-        )
+        return Link({**settings, "path": unquote(path)}) if path and not url["hosts"] else None
 
     hosts = [_address(h, 26379 if kind == "sentinel" else 6379) for h in url["hosts"].split(",")]
     steps = [unquote(step) for step in path.split("/") if step]
@@ -86,13 +81,13 @@ def _from_parts(url: dict[str, str]) -> Link | None:
     if kind == "sentinel":
         shared = {name: value for name, value in settings.items() if name != "db"}
         sentinels = [{**shared, **login, "host": host, "port": port} for host, port in hosts]
-        return _sentinel(settings, service, sentinels) if service else None
+        return SentinelLink(settings, service, sentinels, None) if service else None
     if kind == "cluster":
         if settings.pop("db", 0):
             raise ValidationError("A Redis cluster has only database 0. Leave it out of the URL.")
-        return ClusterLink(_name(settings, "+cluster", hosts), settings, hosts)
+        return ClusterLink(settings, hosts)
     ((host, port),) = hosts
-    return _standalone({**settings, "host": host, "port": port})
+    return Link({**settings, "host": host, "port": port})
 
 
 def _address(text: str, default_port: int) -> Address:
@@ -106,9 +101,9 @@ def _from_client(client: Any) -> Link:
     if manager := getattr(pool, "sentinel_manager", None):
         sentinels = [_of_pool(sentinel.connection_pool) for sentinel in manager.sentinels]
         host = getattr(manager, "_force_master_ip", None)
-        return _sentinel(settings, pool.service_name, sentinels, host)
+        return SentinelLink(settings, pool.service_name, sentinels, host)
     # An asyncio client works on one loop only, so the store connects for itself.
-    return _standalone(settings, pool if isinstance(client, redis.Redis) else None)
+    return Link(settings, pool if isinstance(client, redis.Redis) else None)
 
 
 def _from_cluster(client: Any) -> Link:
@@ -117,7 +112,7 @@ def _from_cluster(client: Any) -> Link:
     seeds = [(node.host, node.port) for node in manager.startup_nodes.values()]
     for name in ("host", "port", "db"):
         settings.pop(name, None)
-    return ClusterLink(_name(settings, "+cluster", seeds), settings, seeds, manager.address_remap)
+    return ClusterLink(settings, seeds, manager.address_remap)
 
 
 def _of_pool(pool: Any) -> Settings:
@@ -136,22 +131,3 @@ def _carried(given: Settings, connection_class: type | None = None) -> Settings:
         for name, value in {**given, "ssl": secure or None}.items()
         if name in _CARRIED and value is not None and (secure or not name.startswith("ssl"))
     }
-
-
-def _standalone(settings: Settings, pool: Any = None) -> Link:
-    if "path" in settings:
-        return Link(f"unix://{settings['path']}", settings, pool)
-    address = settings.get("host", "localhost"), settings.get("port", 6379)
-    return Link(f"{_name(settings, '', [address])}/{settings.get('db', 0)}", settings, pool)
-
-
-def _sentinel(
-    settings: Settings, service: str, sentinels: list[Settings], host: str | None = None
-) -> Link:
-    name = _name(settings, "+sentinel", [(s["host"], s["port"]) for s in sentinels])
-    return SentinelLink(f"{name}/{service}", settings, service, sentinels, host)
-
-
-def _name(settings: Settings, kind: str, addresses: list[Address]) -> str:
-    hosts = ",".join(f"[{h}]:{port}" if ":" in h else f"{h}:{port}" for h, port in addresses)
-    return f"redis{'s' if settings.get('ssl') else ''}{kind}://{hosts}"
