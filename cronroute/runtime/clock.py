@@ -1,18 +1,17 @@
 """The one place that reads clocks and waits on threads, so that virtual time can stand in."""
 
 import asyncio
-import sys
 import threading
 import time
 from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import TypeVar
 
+from cronroute.runtime.threads import HAS_THREADS as HAS_THREADS
 from cronroute.runtime.threads import background_loop, join
 
 T = TypeVar("T")
 
-HAS_THREADS = sys.platform not in ("emscripten", "wasi")
 CLOCK_SKEW = 60  # seconds by which the clocks of replicas and schedulers may differ
 
 

@@ -1,6 +1,7 @@
 """Daemon threads: unlike the standard pool's, a stuck one never keeps the process alive."""
 
 import asyncio
+import sys
 import threading
 import weakref
 from collections import deque
@@ -10,11 +11,12 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 from cronroute.runtime import gevent
-from cronroute.runtime.process import after_fork, notice_fork
+from cronroute.runtime.process import after_fork, is_uwsgi_master, notice_fork
 from cronroute.runtime.tasks import call_on
 
 T = TypeVar("T")
 
+HAS_THREADS = sys.platform not in ("emscripten", "wasi")
 IDLE_SECONDS = 10
 
 
@@ -50,7 +52,9 @@ class Threads:
         return job
 
     async def run(self, fn: Callable[..., T], *args: Any) -> T:
-        """Call `fn` in a thread. If cancelled before a thread is free, it is never called."""
+        """Call `fn` in a thread, unless cancelled before one is free."""
+        if not HAS_THREADS or is_uwsgi_master():
+            return fn(*args)
         job = self.submit(fn, *args)
         try:
             return await join(job)

@@ -7,7 +7,7 @@ from cronroute.errors import ValidationError
 from cronroute.runtime.arguments import count
 from cronroute.stores import sql
 from cronroute.stores.protocol import DEFAULT_KEEP, Change, purge_limit
-from cronroute.stores.sql import Rows, SQLStore, Statement, field
+from cronroute.stores.sql import Rows, SQLStore, Statement
 
 
 class D1Store(SQLStore):
@@ -86,24 +86,5 @@ def _write(changes: Sequence[Change]) -> list[Statement]:
             SELECT item.value FROM {expected} UNION ALL SELECT key FROM ({sql.FIRST_EXPIRED}))"""
     # The purge has settled which expected rows are alive. Looking at the clock again could make
     # the two uses of this query disagree.
-    refused, expectations = sql.refused_changes(changes, alive="1")
-    rows, puts = sql.each_of(
-        [
-            (number, key, value, change.ttl.get(key))
-            for number, change in enumerate(changes)
-            for key, value in change.put.items()
-        ]
-    )
-    # A row that is to be deleted gets the expiry time 0, for the last statement to find.
-    upsert = f"""
-        INSERT INTO cronroute (key, value, expires)
-        SELECT {field(1)}, coalesce({field(2)}, ''),
-            CASE WHEN {field(2)} IS NULL THEN 0 ELSE {sql.NOW} + {field(3)} END
-        FROM {rows} WHERE {field(0)} NOT IN ({refused})
-        ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires = excluded.expires"""
-    return [
-        (purge, [*keys, str(purge_limit(changes))]),
-        (refused, expectations),
-        (upsert, puts + expectations),
-        ("DELETE FROM cronroute WHERE expires = 0", []),
-    ]
+    refused = sql.refused_changes(changes, alive="1")
+    return [(purge, [*keys, str(purge_limit(changes))]), refused, *sql.put_rows(changes, refused)]

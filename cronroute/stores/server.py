@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from cronroute.errors import ValidationError
-from cronroute.runtime.process import is_uwsgi_master
 from cronroute.runtime.threads import Threads
 from cronroute.stores.protocol import CALL_LIMIT
 
@@ -43,8 +42,6 @@ class Requests:
         self._on_silence = on_silence
 
     async def make(self, exchange: Callable[..., T], *args: Any) -> T:
-        if is_uwsgi_master():
-            return exchange(*args)
         started = time.monotonic()
         try:
             return await self._threads.run(exchange, *args)

@@ -111,3 +111,22 @@ def refused_changes(changes: Sequence[Change], alive: str) -> Statement:
         WHERE {field(2)} IS NOT (
             SELECT cronroute.value FROM cronroute WHERE cronroute.key = {field(1)} AND {alive})"""
     return query, parameters
+
+
+def put_rows(changes: Sequence[Change], refused: Statement = ("", [])) -> list[Statement]:
+    """The statements that make the changes, but for those whose numbers `refused` selects."""
+    rows, parameters = each_of(
+        [
+            (number, key, value, change.ttl.get(key))
+            for number, change in enumerate(changes)
+            for key, value in change.put.items()
+        ]
+    )
+    # A row that is to be deleted gets the expiry time 0, for the second statement to find.
+    upsert = f"""
+        INSERT INTO cronroute (key, value, expires)
+        SELECT {field(1)}, coalesce({field(2)}, ''),
+            CASE WHEN {field(2)} IS NULL THEN 0 ELSE {NOW} + {field(3)} END
+        FROM {rows} WHERE {field(0)} NOT IN ({refused[0]})
+        ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires = excluded.expires"""
+    return [(upsert, parameters + refused[1]), ("DELETE FROM cronroute WHERE expires = 0", [])]

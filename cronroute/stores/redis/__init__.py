@@ -1,7 +1,6 @@
 """A store in Redis or Valkey: standalone, Sentinel or Cluster."""
 
 import json
-import logging
 import math
 import time
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from cronroute.errors import MissingDependency
 from cronroute.runtime.arguments import count
+from cronroute.runtime.failures import log
 from cronroute.runtime.text import to_json
 from cronroute.stores.protocol import DEFAULT_KEEP, Change, Scan, purge_limit
 from cronroute.stores.redis.scripts import READ, SCAN, WRITE
@@ -16,8 +16,6 @@ from cronroute.stores.server import Requests, escape_namespace
 
 _CONNECTIONS = 8
 _WARNING_GAP = 60  # seconds between two warnings about a lost key
-
-log = logging.getLogger("cronroute")
 
 
 class RedisStore:

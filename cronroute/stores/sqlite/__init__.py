@@ -1,19 +1,14 @@
 """A store in one SQLite file, for every process of one machine."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 from cronroute.errors import ValidationError
 from cronroute.runtime.arguments import count
-from cronroute.runtime.clock import HAS_THREADS
-from cronroute.runtime.process import is_uwsgi_master
 from cronroute.runtime.threads import Threads
 from cronroute.stores.protocol import DEFAULT_KEEP, Change
 from cronroute.stores.sql import Rows, SQLStore, Statement
-
-T = TypeVar("T")
 
 
 class SQLiteStore(SQLStore):
@@ -53,15 +48,10 @@ class SQLiteStore(SQLStore):
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
         """Make those `changes` whose expectations hold, in one transaction. See `Store.write`."""
-        return await self._call(self._file.write, changes)
+        return await self._thread.run(self._file.write, changes)
 
     async def _select(self, statements: list[Statement]) -> Rows:
-        return await self._call(self._file.select, statements)
-
-    async def _call(self, work: Callable[[Any], T], argument: object) -> T:
-        if HAS_THREADS and not is_uwsgi_master():
-            return await self._thread.run(work, argument)
-        return work(argument)
+        return await self._thread.run(self._file.select, statements)
 
 
 def _resolve(path: str | os.PathLike[str]) -> Path:

@@ -1,6 +1,5 @@
 """The connection to a store's file, kept right through forks and the file's deletion."""
 
-import logging
 import os
 import sqlite3
 import sys
@@ -13,14 +12,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cronroute.errors import StoreUnavailable
+from cronroute.runtime.failures import log
 from cronroute.runtime.process import after_fork
 from cronroute.stores.protocol import CALL_LIMIT, Change
 from cronroute.stores.sql import Rows, Statement
 from cronroute.stores.sqlite import tables
 
 T = TypeVar("T")
-
-log = logging.getLogger("cronroute")
 
 
 class File:

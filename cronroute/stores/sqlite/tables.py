@@ -41,11 +41,6 @@ _ALIVE = f"""(cronroute.expires IS NULL OR coalesce(
     cronroute.expires > {NOW}
 ))"""
 _PURGE = f"DELETE FROM cronroute WHERE key IN ({sql.FIRST_EXPIRED}) AND NOT {_ALIVE}"
-_DELETE = "DELETE FROM cronroute WHERE key IN (SELECT item.value FROM {items})"
-_PUT = f"""
-    INSERT INTO cronroute (key, value, expires)
-    SELECT {field(0)}, {field(1)}, {NOW} + {field(2)} FROM {{items}} WHERE true
-    ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires = excluded.expires"""
 _START_TIMERS = f"""
     INSERT OR REPLACE INTO cronroute_timers (key, boot, started, ttl)
     SELECT {field(0)}, boot_id(), monotonic(), {field(1)} FROM {{items}}"""
@@ -54,11 +49,7 @@ _START_TIMERS = f"""
 def add_functions(connection: Connection) -> None:
     # "Deterministic" lets SQLite call them once for a statement, not once for each row.
     connection.create_function("boot_id", 0, _boot_id, deterministic=True)
-    connection.create_function("monotonic", 0, _monotonic, deterministic=True)
-
-
-def _monotonic() -> float:
-    return time.monotonic()
+    connection.create_function("monotonic", 0, time.monotonic, deterministic=True)
 
 
 @cache
@@ -91,20 +82,11 @@ def write(connection: Connection, changes: Sequence[Change]) -> list[bool]:
         for statement in _CREATE:
             connection.execute(statement)
     refused = {number for (number,) in connection.execute(*sql.refused_changes(changes, _ALIVE))}
-    rows = [
-        (key, value, change.ttl.get(key))
-        for number, change in enumerate(changes)
-        if number not in refused
-        for key, value in change.put.items()
-    ]
-    puts = [row for row in rows if row[1] is not None]
-    steps: list[tuple[str, Sequence[object]]] = [
-        (_DELETE, [key for key, value, _ in rows if value is None]),
-        (_PUT, puts),
-        (_START_TIMERS, [(key, ttl) for key, _, ttl in puts if ttl is not None]),
-    ]
-    for statement, items in steps:
-        if items:
-            source, parameters = sql.each_of(items)
-            connection.execute(statement.format(items=source), parameters)
+    made = [change for number, change in enumerate(changes) if number not in refused]
+    for statement, parameters in sql.put_rows(made):
+        connection.execute(statement, parameters)
+    ttls = [(key, ttl[key]) for _, put, ttl in made for key in ttl if put.get(key) is not None]
+    if ttls:
+        items, parameters = sql.each_of(ttls)
+        connection.execute(_START_TIMERS.format(items=items), parameters)
     return [number not in refused for number in range(len(changes))]
