@@ -5,7 +5,6 @@ import importlib.util
 import inspect
 import os
 import pickle
-import selectors
 import signal
 import subprocess
 import sys
@@ -13,7 +12,8 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from io import BytesIO
-from typing import Any, NamedTuple, NoReturn
+from tempfile import TemporaryFile
+from typing import IO, Any, NamedTuple, NoReturn
 
 from cronroute.errors import IsolationError, ValidationError
 from cronroute.runtime import django, gevent, modules
@@ -26,7 +26,6 @@ Entry = Callable[[dict[str, Any], list[str]], Any]
 
 _CHILD_MAIN = "__isolated__"  # what the parent's __main__ is called in the child
 _BOOT = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import child_main; child_main()"
-_EXIT_POLL = 0.05
 
 _threads = Threads()
 
@@ -59,18 +58,16 @@ async def call_in_child(name: str, entry: Entry, parts: dict[str, Any]) -> Answe
             " has isolate=True, put a one-off schedule for it, which a serving process then runs."
         )
     request = _request(entry, parts)
-    # The child is killed when the first pipe closes: that is also when this process dies.
+    # The child is killed when this pipe closes: that is also when this process dies.
     lifeline_out, lifeline_in = os.pipe()
-    answer_out, answer_in = os.pipe()
-    with open(lifeline_in, "wb"), open(answer_out, "rb"):
-        with open(lifeline_out, "rb"), open(answer_in, "wb"):
-            process = subprocess.Popen(
-                [_python(), "-c", _BOOT, str(lifeline_out), str(answer_in), *sys.path],
-                stdin=subprocess.PIPE,
-                pass_fds=(lifeline_out, answer_in),
-                start_new_session=True,
-            )
-        exchange = clock().join(_threads.submit(_exchange, process, request, answer_out))
+    with open(lifeline_in, "wb"), open(lifeline_out, "rb"), _nameless_file() as answer:
+        process = subprocess.Popen(
+            [_python(), "-c", _BOOT, str(lifeline_out), str(answer.fileno()), *sys.path],
+            stdin=subprocess.PIPE,
+            pass_fds=(lifeline_out, answer.fileno()),
+            start_new_session=True,
+        )
+        exchange = clock().join(_threads.submit(process.communicate, request))
         try:
             await asyncio.shield(exchange)
         finally:
@@ -78,7 +75,15 @@ async def call_in_child(name: str, entry: Entry, parts: dict[str, Any]) -> Answe
                 os.killpg(process.pid, signal.SIGKILL)
             await asyncio.wait([exchange])
             await clock().join(_threads.submit(_reap, process.pid))
-    return _read_answer(name, exchange.result(), process.returncode)
+        answer.seek(0)
+        return _read_answer(name, answer, process.returncode)
+
+
+def _nameless_file() -> IO[bytes]:
+    """For the answer. A pipe might never close, as the child's own children would inherit it."""
+    with suppress(AttributeError, OSError):  # Linux has these, and they need no writable folder
+        return open(os.memfd_create("cronroute"), "w+b")
+    return TemporaryFile()
 
 
 def _python() -> str:
@@ -111,26 +116,6 @@ def _request(entry: Entry, parts: dict[str, Any]) -> bytes:
     return pickle.dumps((entry, files, package, django.settings_module(), pickled))
 
 
-def _exchange(process: "subprocess.Popen[bytes]", request: bytes, answers: int) -> bytes:
-    assert process.stdin
-    with suppress(BrokenPipeError), process.stdin:
-        process.stdin.write(request)
-    # The pipe may never close, as the child's own children inherit it. So watch the child too.
-    received = bytearray()
-    with selectors.DefaultSelector() as selector:
-        selector.register(answers, selectors.EVENT_READ)
-        while len(received) < 8 or len(received) < 8 + int.from_bytes(received[:8]):
-            has_exited = process.poll() is not None
-            is_readable = selector.select(0 if has_exited else _EXIT_POLL)
-            if is_readable and (chunk := os.read(answers, 1 << 16)):
-                received += chunk
-            elif is_readable or has_exited:
-                received.clear()
-                break
-    process.wait()
-    return bytes(received[8:])
-
-
 def _reap(group: int) -> None:
     """The group's orphans are ours where this process is PID 1, as in a container."""
     with suppress(ChildProcessError):
@@ -138,12 +123,16 @@ def _reap(group: int) -> None:
             os.waitpid(-group, 0)
 
 
-def _read_answer(name: str, message: bytes, exit_code: int) -> Answer:
-    if not message:
-        how = f"was killed by signal {-exit_code}" if exit_code < 0 else f"exited with {exit_code}"
-        raise IsolationError(f"The child process of {name!r} {how} before the task ended.")
-    payload, trace, notes, was_loaded = pickle.loads(message)
+def _read_answer(name: str, answer: IO[bytes], exit_code: int) -> Answer:
     try:
+        payload, trace, notes, was_loaded = pickle.load(answer)
+    except (EOFError, pickle.UnpicklingError):
+        how = f"was killed by signal {-exit_code}" if exit_code < 0 else f"exited with {exit_code}"
+        problem = f"The child process of {name!r} {how} before the task ended."
+        raise IsolationError(problem) from None
+    try:
+        if isinstance(payload, Exception):  # the child couldn't pickle it
+            raise payload
         value = _Unpickler(payload, {}, "").load()
     except Exception as error:
         what = trace.splitlines()[-1] if trace else "its result"
@@ -209,25 +198,14 @@ def child_main() -> NoReturn:
     except BaseException as error:
         value, trace = error, traceback.format_exc()
     try:
-        payload = pickle.dumps(value)
+        payload: bytes | Exception = pickle.dumps(value)
     except Exception as error:
-        payload = pickle.dumps(_Unsendable(explain(error)))
-    message = pickle.dumps((payload, trace, notes, was_loaded))
+        payload = pickle.PicklingError(explain(error))
     sys.stdout.flush()
     sys.stderr.flush()
-    with open(answer, "wb") as pipe:
-        pipe.write(len(message).to_bytes(8) + message)
+    with open(answer, "wb") as file:
+        pickle.dump((payload, trace, notes, was_loaded), file)
     os._exit(0)
-
-
-class _Unsendable:
-    """Raises in the parent, with the reason why the child couldn't pickle its answer."""
-
-    def __init__(self, why: str) -> None:
-        self.why = why
-
-    def __setstate__(self, state: dict[str, str]) -> NoReturn:
-        raise pickle.PicklingError(state["why"])
 
 
 def _load_request() -> tuple[Entry, dict[str, Any]]:
