@@ -3,8 +3,7 @@
 import asyncio
 import sys
 import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from collections.abc import Coroutine
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -13,8 +12,7 @@ from cronroute.errors import ValidationError
 from cronroute.runtime import gevent
 from cronroute.runtime.clock import clock
 from cronroute.runtime.django import call_with_connections
-from cronroute.runtime.threads import run_into
-from cronroute.runtime.user_code import Ending, ending_of, thread_stand_in
+from cronroute.runtime.user_code import start_through, thread_stand_in
 
 T = TypeVar("T")
 
@@ -57,15 +55,8 @@ def run_on_new_loop(work: Coroutine[Any, Any, T]) -> T:
 
 def _run_with_greenlets(work: Coroutine[Any, Any, T]) -> T:
     """The other greenlets mustn't see a loop, so only the sync tasks run in this thread."""
-    start_greenlet = gevent.greenlet_starter()
-
-    def start(task: Callable[[], Any]) -> Future[Ending]:
-        job: Future[Ending] = Future()
-        call = partial(copy_context().run, ending_of, partial(call_with_connections, task))
-        start_greenlet(partial(run_into, job, call))
-        return job
-
-    thread_stand_in.set(start)
+    spawn = gevent.greenlet_starter()
+    thread_stand_in.set(lambda task: start_through(spawn, partial(call_with_connections, task)))
     return run_on_shared_loop(work)
 
 

@@ -29,7 +29,7 @@ def start_loop_in_real_thread() -> asyncio.AbstractEventLoop:
     return made.get()
 
 
-def greenlet_starter() -> Callable[[Callable[[], object]], object]:
+def greenlet_starter() -> Callable[..., object]:
     """A function that starts a greenlet in this thread, whichever thread calls it."""
     gevent = sys.modules["gevent"]
     return partial(gevent.get_hub().loop.run_callback_threadsafe, gevent.spawn)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from cronroute.runtime.django import call_with_connections
-from cronroute.runtime.threads import Threads
+from cronroute.runtime.threads import Threads, run_into
 
 Ending = tuple[Any, BaseException | None]
 """A result or an error. It is a value, since futures refuse some errors, such as StopIteration."""
@@ -24,7 +24,14 @@ def start_in_thread(threads: Threads, work: Callable[[], Any]) -> Future[Ending]
     if start := thread_stand_in.get():
         return start(work)
     work = partial(call_with_connections, work)
-    return threads.submit(contextvars.copy_context().run, ending_of, work)
+    return threads.submit(contextvars.copy_context().run, _ending_of, work)
+
+
+def start_through(call_soon: Callable[..., object], work: Callable[[], Any]) -> Future[Ending]:
+    """For a stand-in. `call_soon` gets a function and its arguments, and sees that it is called."""
+    job: Future[Ending] = Future()
+    call_soon(run_into, job, partial(contextvars.copy_context().run, _ending_of, work))
+    return job
 
 
 def result_of(ending: Ending) -> Any:
@@ -35,7 +42,7 @@ def result_of(ending: Ending) -> Any:
     return result
 
 
-def ending_of(work: Callable[[], Any]) -> Ending:
+def _ending_of(work: Callable[[], Any]) -> Ending:
     try:
         return work(), None
     except BaseException as error:

@@ -2,15 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 from cronroute.handler import CronHandler
-from cronroute.runtime.threads import run_into
-from cronroute.runtime.user_code import Ending, ending_of, thread_stand_in
+from cronroute.runtime.user_code import start_through, thread_stand_in
 from cronroute.stores.memory import MemoryStore
 
 
@@ -33,7 +30,7 @@ def inline(handler: CronHandler[Any]) -> Iterator[MemoryStore]:
     """
     own_store, store = handler.store, MemoryStore()
     handler.store = store
-    token = thread_stand_in.set(_start_on_this_thread)
+    token = thread_stand_in.set(partial(start_through, _call_soon_as_sync_code))
     try:
         yield store
     finally:
@@ -41,18 +38,15 @@ def inline(handler: CronHandler[Any]) -> Iterator[MemoryStore]:
         thread_stand_in.reset(token)
 
 
-def _start_on_this_thread(work: Callable[[], Any]) -> Future[Ending]:
-    job: Future[Ending] = Future()
-    call = partial(copy_context().run, ending_of, work)
+def _call_soon_as_sync_code(fn: Callable[..., object], *args: Any) -> None:
     loop = asyncio.get_running_loop()
 
-    def run_as_sync_code() -> None:
+    def call() -> None:
         # Django's ORM and asyncio.run both refuse to work where they can see a running loop.
         asyncio._set_running_loop(None)
         try:
-            run_into(job, call)
+            fn(*args)
         finally:
             asyncio._set_running_loop(loop)
 
-    loop.call_soon(run_as_sync_code)
-    return job
+    loop.call_soon(call)
