@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import threading
-import weakref
 from collections import Counter, OrderedDict
 from contextvars import ContextVar
 
 from cronroute.errors import NoFreePlace
 from cronroute.runtime.clock import HAS_THREADS, clock
-from cronroute.runtime.process import after_fork
+from cronroute.runtime.process import reset_after_fork
 from cronroute.runtime.tasks import call_on
 
 DEFAULT_THREADS = 32
@@ -47,7 +46,7 @@ class Places:
         self._size = size or DEFAULT_THREADS
         self._root = root
         self._reset()
-        _all_places.add(self)
+        reset_after_fork(self, Places._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
@@ -136,12 +135,3 @@ class Places:
 def _wake(turn: asyncio.Future[None]) -> None:
     if not turn.done():
         turn.set_result(None)
-
-
-def _reset_after_fork() -> None:
-    for places in _all_places:
-        places._reset()
-
-
-_all_places: weakref.WeakSet[Places] = weakref.WeakSet()
-after_fork(_reset_after_fork)

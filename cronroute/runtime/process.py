@@ -7,11 +7,15 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from cronroute.runtime.failures import log
 
+T = TypeVar("T")
+
 _fork_hooks: list[Callable[[], object]] = []
+_resets: WeakKeyDictionary[Any, Callable[[Any], object]] = WeakKeyDictionary()
 _lock = threading.Lock()
 _pid = os.getpid()
 
@@ -21,12 +25,19 @@ def after_fork(hook: Callable[[], object]) -> None:
     _fork_hooks.append(hook)
 
 
+def reset_after_fork(owner: T, reset: Callable[[T], object]) -> None:
+    """Like `after_fork`, for `reset(owner)`. It doesn't keep `owner` alive."""
+    _resets[owner] = reset
+
+
 def notice_fork() -> None:
     """Call this before relying on a thread, as the parent's threads don't exist in a child."""
     global _pid
     if _pid != os.getpid():
         with _lock:
             if _pid != os.getpid():
+                for owner, reset in list(_resets.items()):
+                    reset(owner)
                 for hook in _fork_hooks:
                     hook()
                 _pid = os.getpid()

@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,7 +10,7 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 from cronroute.runtime import gevent
-from cronroute.runtime.process import after_fork, is_uwsgi_master, notice_fork
+from cronroute.runtime.process import after_fork, is_uwsgi_master, notice_fork, reset_after_fork
 from cronroute.runtime.tasks import call_on
 
 T = TypeVar("T")
@@ -26,7 +25,7 @@ class Threads:
     def __init__(self, limit: float = float("inf")) -> None:
         self._limit = limit
         self._reset()
-        _pools.add(self)
+        reset_after_fork(self, Threads._reset)
 
     def _reset(self) -> None:
         self._changed = threading.Condition(threading.Lock())
@@ -135,16 +134,13 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _reset_after_fork() -> None:
+def _forget_parents_loop() -> None:
     global _starting_loop, _results_lock
     _starting_loop, _results_lock = threading.Lock(), threading.RLock()
     _start_loop.cache_clear()
-    for pool in _pools:
-        pool._reset()
 
 
 _starting_loop = threading.Lock()
 _results_lock = threading.RLock()  # the garbage collector may cancel a job while it is held
 _results: dict[asyncio.AbstractEventLoop, list[tuple["asyncio.Future[Any]", Future[Any]]]] = {}
-_pools: "weakref.WeakSet[Threads]" = weakref.WeakSet()
-after_fork(_reset_after_fork)
+after_fork(_forget_parents_loop)

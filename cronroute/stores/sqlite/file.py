@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from cronroute.errors import StoreUnavailable
 from cronroute.runtime.failures import log
-from cronroute.runtime.process import after_fork
+from cronroute.runtime.process import reset_after_fork
 from cronroute.stores.protocol import CALL_LIMIT, Change
 from cronroute.stores.sql import Rows, Statement
 from cronroute.stores.sqlite import tables
@@ -33,6 +33,7 @@ class File:
         self._opened: dict[Path, tuple[int, int]] = {}  # the identity of each file in use
         with _registry:
             _files.add(self)
+        reset_after_fork(self, File._disconnect)  # uWSGI's fork skips the hooks below
 
     def __del__(self) -> None:
         self._disconnect()
@@ -176,16 +177,9 @@ def _after_fork() -> None:
     _registry.release()
 
 
-def _close_inherited() -> None:
-    """For a fork that skips the hooks above, as uWSGI's does."""
-    for file in _files:
-        file._disconnect()
-
-
 _registry = threading.Lock()
 _files: weakref.WeakSet[File] = weakref.WeakSet()
 _paused: list[File] = []
-after_fork(_close_inherited)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
