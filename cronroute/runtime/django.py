@@ -6,6 +6,7 @@ Nothing here loads Django: each function does nothing unless the app has already
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from os import environ
 from typing import Any, TypeVar
@@ -71,33 +72,28 @@ def _check_pools_on_first_use() -> None:
     if db := _configured_db():
         for alias, settings in db.connections.settings.items():
             if settings["OPTIONS"].get("pool") and db.connections[alias].vendor == "postgresql":
-                _check_pool_before_connecting(db.connections[alias])
+                connection = db.connections[alias]
+                connection.get_new_connection = partial(_borrow_working_connection, connection)
 
 
-def _check_pool_before_connecting(connection: Any) -> None:
-    def get_new_connection(parameters: dict[str, Any]) -> Any:
-        if connection.settings_dict["CONN_HEALTH_CHECKS"]:
-            _replace_broken_connections(connection.pool, connection.Database.Error)
-            return type(connection).get_new_connection(connection, parameters)
-        while True:
-            borrowed = type(connection).get_new_connection(connection, parameters)
-            try:
-                connection.pool.check_connection(borrowed)
-                return borrowed
-            except connection.Database.Error:
-                borrowed.close()
-                connection.pool.putconn(borrowed)  # the pool replaces it
-
-    connection.get_new_connection = get_new_connection
-
-
-def _replace_broken_connections(pool: Any, error: type[Exception]) -> None:
-    """A pool that checks for itself sleeps after each broken connection, and longer each time."""
-    pool.open()
-    try:
-        pool.putconn(pool.getconn(timeout=0.1))
-    except error:
-        pool.check()  # only now, as each call grows the pool in psycopg-pool 3.2.4 to 3.3.3
+def _borrow_working_connection(connection: Any, parameters: dict[str, Any]) -> Any:
+    pool, borrow = connection.pool, type(connection).get_new_connection
+    if connection.settings_dict["CONN_HEALTH_CHECKS"]:
+        # A pool that checks for itself sleeps after each broken connection, and longer each time.
+        pool.open()
+        try:
+            pool.putconn(pool.getconn(timeout=0.1))
+        except connection.Database.Error:
+            pool.check()  # only now, as each call grows the pool in psycopg-pool 3.2.4 to 3.3.3
+        return borrow(connection, parameters)
+    while True:
+        borrowed = borrow(connection, parameters)
+        try:
+            pool.check_connection(borrowed)
+            return borrowed
+        except connection.Database.Error:
+            borrowed.close()
+            pool.putconn(borrowed)  # the pool replaces it
 
 
 def _give_back_connections() -> None:
