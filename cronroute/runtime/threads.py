@@ -134,7 +134,7 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _forget_parents_loop() -> None:
+def _reset_after_fork() -> None:
     global _starting_loop, _results_lock
     _starting_loop, _results_lock = threading.Lock(), threading.RLock()
     _start_loop.cache_clear()
@@ -143,4 +143,4 @@ def _forget_parents_loop() -> None:
 _starting_loop = threading.Lock()
 _results_lock = threading.RLock()  # the garbage collector may cancel a job while it is held
 _results: dict[asyncio.AbstractEventLoop, list[tuple["asyncio.Future[Any]", Future[Any]]]] = {}
-after_fork(_forget_parents_loop)
+after_fork(_reset_after_fork)

@@ -6,6 +6,7 @@ import math
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from hashlib import sha256
 from inspect import isawaitable
 from typing import Any
 
@@ -230,8 +231,6 @@ def _kv_key(folder: str) -> str:
     key = f"cronroute:{folder}"
     if len(key) <= _LONGEST_KEY:
         return key
-    from hashlib import sha256
-
     return f"{key[:100]}/{sha256(folder.encode()).hexdigest()}"
 
 

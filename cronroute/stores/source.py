@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from operator import attrgetter
-from typing import Any
+from typing import Any, TypeGuard
 
 from cronroute.errors import StoreUnavailable, ValidationError
 from cronroute.runtime.failures import explain
@@ -14,16 +13,12 @@ StoreSource = Store | Callable[[Any], Store]
 simulated_store = ContextVar[Store | None]("cronroute_store", default=None)
 """In a simulation, the store that replaces all of the user's."""
 
-_get_members = attrgetter("read", "scan", "write", "keep", "any_loop")
+_MEMBERS = ("read", "scan", "write", "keep", "any_loop")
 _CHOICES = "MemoryStore(), SQLiteStore(path), PostgresStore(url, ...) or RedisStore(url, ...)"
 
 
-def _is_store(value: object) -> bool:
-    try:
-        _get_members(value)
-    except AttributeError:
-        return False
-    return not isinstance(value, type)
+def _is_store(value: object) -> TypeGuard[Store]:
+    return all(hasattr(value, name) for name in _MEMBERS) and not isinstance(value, type)
 
 
 def check_source(source: StoreSource) -> StoreSource:
@@ -38,9 +33,10 @@ def check_source(source: StoreSource) -> StoreSource:
 
 def resolve_store(source: StoreSource, env: Any) -> Store:
     """The store itself. Raises StoreUnavailable if the function that should give it doesn't."""
-    store: Any = simulated_store.get()
-    if store is not None or _is_store(source):
-        return source if store is None else store  # type: ignore[return-value]
+    if (simulated := simulated_store.get()) is not None:
+        return simulated
+    if _is_store(source):
+        return source
     try:
         store = source(env)  # type: ignore[operator]
     except Exception as error:
@@ -51,4 +47,4 @@ def resolve_store(source: StoreSource, env: Any) -> Store:
         raise StoreUnavailable(
             f"The function that gives the store returned a {type(store).__name__}, not {_CHOICES}."
         )
-    return store  # type: ignore[no-any-return]
+    return store

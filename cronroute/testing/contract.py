@@ -232,12 +232,12 @@ class StoreContract:
     @_test
     async def test_racing_callers_lose_no_update(self, store: Store) -> None:
         if self.atomic:
-            await _race(store, lambda race: race)
+            await _race(store, in_threads=False)
 
     @_test
     async def test_any_loop_may_call(self, store: Store) -> None:
         if self.atomic and store.any_loop:
-            await _race(store, _in_a_new_loop)
+            await _race(store, in_threads=HAS_THREADS)
 
     @_test
     async def test_a_task_runs_once_per_instant(self, store: Store) -> None:
@@ -291,9 +291,7 @@ def _tick(minute: int) -> Tick:
     return Tick(cron="* * * * *", at=datetime(2025, 1, 1, tzinfo=UTC) + timedelta(minutes=minute))
 
 
-async def _race(
-    store: Store, start: Callable[[Coroutine[Any, Any, None]], Awaitable[None]]
-) -> None:
+async def _race(store: Store, *, in_threads: bool) -> None:
     async def add_five() -> None:
         added = 0
         while added < 5:
@@ -304,9 +302,6 @@ async def _race(
             change = Change({"a/count": count}, {"a/count": after, "b/copy": after}, {})
             added += (await store.write([change]))[0]
 
-    await asyncio.gather(*(start(add_five()) for _ in range(6)))
+    racers = [add_five() for _ in range(6)]
+    await asyncio.gather(*(asyncio.to_thread(asyncio.run, r) if in_threads else r for r in racers))
     _same(await store.read(["a/count"]), ["30"])
-
-
-async def _in_a_new_loop(work: Coroutine[Any, Any, None]) -> None:
-    await (asyncio.to_thread(asyncio.run, work) if HAS_THREADS else work)

@@ -1,8 +1,6 @@
 """Runs a handler's real runner over any stretch of virtual time."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -34,7 +32,7 @@ def simulate(
     if end < start:
         raise ValidationError(f"The end, {end}, is before the start, {start}.")
     runs: list[Run] = []
-    stored = _read_stored_schedules(handler, env)
+    stored = list(_stored_schedules(handler, env))
 
     async def serve() -> None:
         simulated_store.set(MemoryStore())
@@ -53,20 +51,13 @@ def simulate(
     return sorted(runs, key=lambda run: run.scheduled_at)
 
 
-def _read_stored_schedules(handler: CronHandler[Any], env: Any) -> list[tuple[str, StoredSchedule]]:
+def _stored_schedules(handler: CronHandler[Any], env: Any) -> Iterator[tuple[str, StoredSchedule]]:
     # Any other store may well be production's, which a test must not need.
     is_local = isinstance(handler.store, MemoryStore) or handler.schedules.has_been_put
     if handler.store is None or not is_local:
-        return []
-
-    async def read() -> list[tuple[str, StoredSchedule]]:
-        found: list[tuple[str, StoredSchedule]] = []
-        for task in await handler.schedules.tasks(env=env):
-            after = None
-            while page := await handler.schedules.list(task, after=after, limit=1000, env=env):
-                found += ((task, each) for each in page)
-                after = page[-1].id
-        return found
-
-    with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
-        return thread.submit(copy_context().run, asyncio.run, read()).result()
+        return
+    for task in handler.sync.schedules.tasks(env=env):
+        after = None
+        while page := handler.sync.schedules.list(task, after=after, limit=1000, env=env):
+            yield from ((task, each) for each in page)
+            after = page[-1].id
