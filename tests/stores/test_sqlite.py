@@ -115,7 +115,6 @@ def test_a_step_of_the_wall_clock_changes_no_expiry(tmp_path, monkeypatch, step)
     assert asyncio.run(other.write(takeover)) == [False]
     assert get(other, SESSION) == "1"
     monkeypatch.setattr(tables, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 31))
-    other.close()  # a connection keeps the clock that it was opened with
     assert get(other, SESSION) is None
     assert asyncio.run(other.write(takeover)) == [True]
 

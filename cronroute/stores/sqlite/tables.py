@@ -49,7 +49,7 @@ _START_TIMERS = f"""
 def add_functions(connection: Connection) -> None:
     # "Deterministic" lets SQLite call them once for a statement, not once for each row.
     connection.create_function("boot_id", 0, _boot_id, deterministic=True)
-    connection.create_function("monotonic", 0, time.monotonic, deterministic=True)
+    connection.create_function("monotonic", 0, lambda: time.monotonic(), deterministic=True)
 
 
 @cache
