@@ -31,18 +31,14 @@ class RecordingContext(Context[Any]):
 
     def __init__(self, occurrence: Occurrence, node: Node) -> None:
         super().__init__(TaskRun(occurrence, node))
-        occurrence.background = recorder = _Recorder()
-        self.emitted: list[Event] = recorder.events
-        self.background: list[asyncio.Task[Any]] = recorder.tasks
+        occurrence.background = _Recorder()
+        self.emitted: list[Event] = []
+        self.background: list[asyncio.Task[Any]] = []
 
 
 class _Recorder:
-    def __init__(self) -> None:
-        self.events: list[Event] = []
-        self.tasks: list[asyncio.Task[Any]] = []
-
     def emit(self, ctx: Any, event: Event, has_id: bool, delay: float) -> None:
-        self.events.append(event)
+        ctx.emitted.append(event)
 
     def wait_until(self, ctx: Any, work: Awaitable[Any]) -> None:
         if not inspect.isawaitable(work):
@@ -52,7 +48,7 @@ class _Recorder:
             return await work
 
         if loop := asyncio._get_running_loop():
-            self.tasks.append(loop.create_task(finish()))
+            ctx.background.append(loop.create_task(finish()))
         else:
             asyncio.run(finish())
 
