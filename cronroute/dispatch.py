@@ -44,12 +44,12 @@ class Dispatcher:
         self._places = Places(None if concurrency is None else count(concurrency, "concurrency"))
 
     @property
-    def _needs_fleet(self) -> bool:
+    def needs_fleet(self) -> bool:
         return self.store is not None or bool(self.router.graph.locked)
 
     def prepare(self) -> None:
         self.router.graph.validate()
-        if self._needs_fleet:
+        if self.needs_fleet:
             import_module("cronroute.fleet.ticks")
 
     async def tick(self, tick: Tick, env: Any) -> Report:
@@ -130,7 +130,7 @@ class Dispatcher:
         """Run an event or a fire, or with no store an instant."""
         execution = self._new_execution(chain)
         is_tick = isinstance(occurrence.trigger, Tick)  # one that runs nothing still sweeps
-        if (groups or is_tick) and self._needs_fleet:
+        if (groups or is_tick) and self.needs_fleet:
             return await self._replica.run(self.store, occurrence, groups, execution, on_claimed)
         for group in groups:
             execution.add(occurrence, group)

@@ -87,9 +87,9 @@ class HandlerView:
         )
 
     @property
-    def has_locks(self) -> bool:
-        """Whether any task has `with_lock`, and so remembers instants even without `store=`."""
-        return bool(self._router.graph.locked)
+    def remembers_instants(self) -> bool:
+        """Whether it has a store, or a task has `with_lock`. A tick then uses up its instant."""
+        return self._dispatcher.needs_fleet
 
     def would_run(self, tick: Tick) -> set[str]:
         """The names of the tasks that this tick runs. Raises UnroutedTick for an unknown `cron`."""

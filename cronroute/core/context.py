@@ -16,9 +16,10 @@ from cronroute.core.report import Run
 from cronroute.core.triggers import Event, Tick
 from cronroute.errors import IsolationError
 from cronroute.runtime.arguments import Duration, seconds
-from cronroute.runtime.clock import HAS_THREADS, clock
+from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import LONGEST_REASON, free_locals, hide_secrets, task_log
 from cronroute.runtime.text import digest
+from cronroute.runtime.threads import HAS_THREADS
 from cronroute.runtime.user_code import result_of, side_threads, start_in_thread
 
 if TYPE_CHECKING:

@@ -12,8 +12,9 @@ from cronroute.core.signature import name_of
 from cronroute.core.task import Task
 from cronroute.core.task_run import TaskRun, task_run_of
 from cronroute.errors import ValidationError
-from cronroute.runtime.clock import HAS_THREADS, clock
+from cronroute.runtime.clock import clock
 from cronroute.runtime.django import recover_async_connection
+from cronroute.runtime.threads import HAS_THREADS
 from cronroute.runtime.user_code import result_of, start_in_thread, task_threads
 
 # Seconds for a thread that heeds ctx.cancelled to end, so that its key is free at once.

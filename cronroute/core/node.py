@@ -10,7 +10,7 @@ from datetime import tzinfo
 from cronroute.core.stack import Stack
 from cronroute.core.task import DEFAULT_CATCH_UP, Function, Task
 from cronroute.errors import ValidationError
-from cronroute.runtime.clock import HAS_THREADS
+from cronroute.runtime.threads import HAS_THREADS
 from cronroute.schedule import Schedule
 
 

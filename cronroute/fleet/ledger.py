@@ -24,10 +24,11 @@ from cronroute.fleet.runs import CANCELLED, Ticket
 from cronroute.fleet.session import DEFAULT_TTL, Session
 from cronroute.fleet.timing import SOONEST_STUCK
 from cronroute.fleet.transactions import Batch, Steps, Transactions
-from cronroute.runtime.clock import HAS_THREADS, clock
+from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import log
 from cronroute.runtime.tasks import call_on, cancel_and_wait
 from cronroute.runtime.text import new_id
+from cronroute.runtime.threads import HAS_THREADS
 from cronroute.runtime.user_code import side_threads
 from cronroute.stores.protocol import Change, Store
 from cronroute.stores.source import StoreSource, resolve_store

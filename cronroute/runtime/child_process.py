@@ -17,9 +17,9 @@ from typing import IO, Any, NamedTuple, NoReturn
 
 from cronroute.errors import IsolationError, ValidationError
 from cronroute.runtime import django, gevent, modules
-from cronroute.runtime.clock import HAS_THREADS, clock
+from cronroute.runtime.clock import clock
 from cronroute.runtime.failures import explain
-from cronroute.runtime.threads import Threads, background_loop
+from cronroute.runtime.threads import HAS_THREADS, Threads, background_loop
 
 Entry = Callable[[dict[str, Any], list[str]], Any]
 """Runs in the child. It gets the named parts, and a list of notes that go back to the parent."""

@@ -7,8 +7,7 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import TypeVar
 
-from cronroute.runtime.threads import HAS_THREADS as HAS_THREADS
-from cronroute.runtime.threads import background_loop, join
+from cronroute.runtime.threads import HAS_THREADS, background_loop, join
 
 T = TypeVar("T")
 

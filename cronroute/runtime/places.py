@@ -8,9 +8,10 @@ from collections import Counter, OrderedDict
 from contextvars import ContextVar
 
 from cronroute.errors import NoFreePlace
-from cronroute.runtime.clock import HAS_THREADS, clock
+from cronroute.runtime.clock import clock
 from cronroute.runtime.process import reset_after_fork
 from cronroute.runtime.tasks import call_on
+from cronroute.runtime.threads import HAS_THREADS
 
 DEFAULT_THREADS = 32
 _POLL_INTERVAL = 0.01

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from cronroute import Context, CronHandler, Task, Tick
-from cronroute.runtime.clock import HAS_THREADS
+from cronroute.runtime.threads import HAS_THREADS
 from cronroute.stores import Change, Scan, Store
 
 _Check = Callable[[Any, Store], Coroutine[Any, Any, None]]

@@ -43,10 +43,10 @@ MOST_SUGGESTIONS = 3
 async def tick_command(app: App, args: Namespace) -> int:
     handler, tick = app.handler, _read_tick(args)
     env = await load_env_and_store(app, args, create=True, required=False)
-    if handler.store is not None and tick.at.timestamp() > args.started + CLOCK_SKEW:
+    if handler.view.remembers_instants and tick.at.timestamp() > args.started + CLOCK_SKEW:
         raise ValidationError(
             f"{output.format_time(tick.at)} is in the future, and recording it would suppress"
-            " the real run. To try tasks out, use --store none or `cronroute fire`."
+            " the real run. To try a task out, use `cronroute fire`."
         )
     try:
         runs = (await report_of(handler(tick, env))).all_runs()

@@ -42,8 +42,7 @@ def _read_ticks(site: Site, request: Request) -> list[Tick]:
     text = query.get("at", sent_time)
     at = None if text is None else read_moment(text, "The tick's time")
     tick = Tick(at=at)
-    remembers_instants = site.handler.store is not None or site.handler.view.has_locks
-    if remembers_instants and tick.at.timestamp() > clock().time() + CLOCK_SKEW:
+    if site.handler.view.remembers_instants and tick.at.timestamp() > clock().time() + CLOCK_SKEW:
         raise ValidationError(
             f"The tick's time, {tick.at.isoformat()}, is in the future: running it now would use"
             " up that instant. To run a task now, fire it."

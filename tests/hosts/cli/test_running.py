@@ -152,6 +152,21 @@ def test_a_future_tick_needs_to_leave_no_record(cli):
     assert cli.outcomes(f"{line} --store none")["fetch"] == "succeeded"
 
 
+def test_a_future_tick_does_not_use_up_an_instant_in_a_locks_store(cli, tmp_path):
+    cli.write(
+        "locked.py",
+        """
+        from cronroute import CronHandler, Task, with_lock
+        from cronroute.stores import SQLiteStore
+        lock = with_lock(SQLiteStore("lock.db"))
+        handler = CronHandler({"a": Task(print, "* * * * *", middleware=[lock])})
+        """,
+    )
+    line = f"cronroute tick locked --store none --at {datetime.now(UTC).year + 1}-01-01T09:00"
+    assert "in the future" in cli.refusal(line)
+    assert not list(tmp_path.rglob("lock.db"))
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
