@@ -109,7 +109,7 @@ class Agenda:
         """The families that have had an instant since the last call, or are new."""
         with self.router.lock:
             graph, found = self.router.graph, dict[str, int | None]()
-            buckets = self.router.graph.buckets
+            buckets = graph.buckets
             is_cluttered = len(self._heap) > 2 * len(buckets) + 64
             if now < self._last_time - 1:  # the clock has stepped back
                 self._heap, self._listed = [], set()

@@ -61,7 +61,7 @@ def next_look(series: Series, result: Attempt, now: int, soon: int) -> int | Non
     at = min(first_of(series.spans(FOREVER), now + 1) or math.inf, result.retry_at)
     is_held = series.is_paused and (series.state.retrying or first_of(series.spans(now)))
     if result.block or is_held:
-        # The key's queue or `resume` brings it back. This is for a release that knows neither.
+        # The key's queue or `resume` brings it back. This is for 0.2, which knows neither.
         at = min(at, now + DAY)
     return None if at == math.inf else math.ceil(at)
 

@@ -161,9 +161,8 @@ class Claiming(ABC):
         for instant, group in candidates(planned, unfinished, self.now, earliest, self.asked, live):
             names = {job.node.name for job in group}
             is_behind = any(not family[name].node.coalesce for name in names & still_due)
-            if (
-                claimed or self.result.lacks_room or is_behind
-            ):  # a step claims one group at the most
+            # A step claims one group at the most.
+            if claimed or self.result.lacks_room or is_behind:
                 self.result.has_more_now |= bool(claimed) and claimed.isdisjoint(names)
                 still_due |= names
             elif not (yield from self._try(instant, group)):

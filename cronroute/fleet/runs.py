@@ -300,15 +300,14 @@ class Ticket(Holder):
         tried.append(change)
         if self.is_closed or self.outcome:
             return
-        rows, task_state = self.rows, declared(self.node).rows.state
-        known = self._recall(change, [self.key, rows.lease, rows.state, task_state])
+        rows = self.rows
+        keys = [self.key, rows.lease, rows.state, declared(self.node).rows.state]
+        known = self._recall(change, keys)
         if known and read_lease(known[1])[1]:  # its key was held then, but may be free by now
             change.expect.clear()
         elif known:
             change.expect[self.session.key] = "1"
-        is_alive, row, lease, *states = yield [
-            *(self.session.key, self.key, rows.lease, rows.state, task_state)
-        ]
+        is_alive, row, lease, *states = yield [self.session.key, *keys]
         is_paused = any(State.read(state).paused for state in states)
         self.is_held = is_paused and self.retry is not None and self.claim.timing is not None
         if not is_alive:

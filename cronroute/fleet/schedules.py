@@ -148,11 +148,10 @@ class Schedules:
     async def _name(self, view: Transactions, task: Dependency) -> str:
         """A task of this handler's, or one that has schedules in the store."""
         self._router.prepare()
-        name = self._router.graph.name_for(task)
-        if name not in self._router.graph.nodes and await view.read(
-            [TaskRows(name).registration]
-        ) == [None]:
-            self._router.graph.named(name)
+        graph = self._router.graph
+        name = graph.name_for(task)
+        if name not in graph.nodes and await view.read([TaskRows(name).registration]) == [None]:
+            graph.named(name)  # raises
         return name
 
     async def put(

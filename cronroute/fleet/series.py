@@ -397,7 +397,6 @@ class Stored(NamedTuple):
     """What `read_stored` finds."""
 
     definition: Definition
-    bounds: Bounds
     family: Family
     is_task_paused: bool
 
@@ -426,4 +425,4 @@ def read_stored(
             yield from series.repair(now, NEVER)
         series.with_pauses([series.state, State.read(task_state)], family)
         family[node.name] = series
-    return Stored(definition, bounds, family, State.read(found[3]).paused is not None)
+    return Stored(definition, family, State.read(found[3]).paused is not None)

@@ -224,13 +224,11 @@ def _go_on(
     return waiting
 
 
-def putting(rows: Rows, ttl: float | None = None) -> Step:
+def putting(rows: Rows) -> Step:
     """A step that writes these rows whatever they hold."""
 
     def step(change: Change) -> Steps[None]:
         change.put.update(rows)
-        if ttl:
-            change.ttl.update(dict.fromkeys(rows, ttl))
         yield from ()
 
     return step
