@@ -64,7 +64,7 @@ class Editor:
         """So that every fault finds a run that is between attempts."""
         instant = math.ceil(self._now()) + 1
         id, at = f"r{instant}", datetime.fromtimestamp(instant, UTC)
-        await self._insist(self._handler.schedules.put, RETRIED, id, at)
+        await self._insist(self._put_for_all, RETRIED, id, at)
         self._evidence.one_offs.append(OneOff(name_of(RETRIED, id), instant, self._now()))
 
     async def _edit(self, id):
@@ -95,8 +95,14 @@ class Editor:
         schedule = datetime.fromtimestamp(once, UTC) if once else cron
         seconds = self._chance.choice([0.1, 0.1, 0.3, 1.5])  # the last can outlast a step
         payload = {"edit": len(self._evidence.edits), "seconds": seconds}
-        await self._make(edit, self._handler.schedules.put, id, schedule, payload=payload)
+        await self._make(edit, self._put_for_all, id, schedule, payload=payload)
         self._stored.add(id)
+
+    async def _put_for_all(self, task, id, schedule, **options):
+        await self._handler.schedules.put(task, id, schedule, **options)
+        if self._evidence.released and self._evidence.upgraded_at == -math.inf:
+            # On PostgreSQL, release 0.2 sees a `put` only once this release has read it.
+            await self._handler.schedules.get(task, id)
 
     async def _make(self, edit, method, *arguments, **options):
         edit.began = self._now()
