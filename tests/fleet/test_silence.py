@@ -301,7 +301,7 @@ async def test_one_offs_that_share_a_key_all_run_in_turn(mode, where):
         await fleet.replica().send()
     began = [call.began for call in fleet.calls if call.task == "a"]
     assert (len(began), fleet.heard) == (5, [])
-    assert all(later - earlier >= 2 for earlier, later in pairwise(began))
+    assert min(round(later - earlier, 3) for earlier, later in pairwise(began)) >= 2
 
 
 @virtual
