@@ -65,6 +65,11 @@ class Holder:
         change.put[key] = write_lease(token, self.session.id, self.label + self.replay)
         self.session.hold()
 
+    def has_kept_leases(self) -> Steps[bool]:
+        """Whether nobody else has taken any of them since."""
+        rows = yield list(self.leases)
+        return all(_is_own(self.session, self.label, *read_lease(row)[1:]) for row in rows)
+
     def release(self, change: Change, rows: Iterable[tuple[str, str | None]], lasting: str) -> None:
         """Free those of these leases that are still ours. Only the `lasting` row never expires."""
         for key, row in rows:

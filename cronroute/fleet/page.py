@@ -287,6 +287,9 @@ class Turn(Claiming):
         for ticket in self.result.claim.tickets.values() if self.result.claim else ():
             ticket.change = None
             self.session.hold(ticket.key)
+            # This write opens the session again, even if it expired while the reply was awaited.
+            if not (yield from ticket.has_kept_leases()):
+                ticket.claim.hand_over()
         return True
 
     def conclude(self, is_committed: bool) -> None:

@@ -7,8 +7,8 @@ from itertools import count
 
 import pytest
 
-from cronroute import with_jitter, with_lock
-from tests.support import Fleet, leftovers, own_link, until, virtual
+from cronroute import Task, with_jitter, with_lock
+from tests.support import MINUTELY, Fleet, at, leftovers, own_link, until, virtual
 
 OPTIONS = {
     "plain": {},
@@ -16,6 +16,7 @@ OPTIONS = {
     "jitter": {"middleware": [with_jitter(5)]},
     "shared key": {"middleware": [with_lock(own_link, key="db", wait="2m")]},
 }
+WITH_KEYS = OPTIONS | {"key in the claim": {"middleware": [with_lock(own_link, key="db")]}}
 
 
 def interrupt(replica, fault, write_number):
@@ -87,3 +88,79 @@ def test_each_instant_runs_at_most_once_and_what_did_not_is_announced(when, opti
         if not was_interrupted[-1]:
             break
     assert 3 < write_number < 99
+
+
+def go_silent(link, write_number, seconds):
+    """This write is made, but its reply is lost, and the link is down until that is noticed.
+
+    A process that is frozen there sees the same. Returns a list that is then no longer empty.
+    """
+    write, numbers, happened = link.write, count(1), []
+    link.call_limit = 2 * seconds
+
+    async def unanswered(changes):
+        made = await write(changes)
+        if next(numbers) == write_number:
+            happened.append(True)
+            link.down = True
+            await asyncio.sleep(seconds)
+            link.down = False
+            raise ConnectionError("connection reset")
+        return made
+
+    link.write = unanswered
+    return happened
+
+
+@pytest.mark.parametrize("options", WITH_KEYS)
+@pytest.mark.parametrize("way", ["in code", "stored", "one-offs", "tick", "fire", "rerun"])
+def test_no_run_starts_on_a_lease_that_was_taken_while_a_reply_was_awaited(way, options, caplog):
+    caplog.set_level(logging.CRITICAL)
+    was_interrupted = []
+
+    @virtual
+    async def silent_after(write_number):
+        fleet, tokens, instants = Fleet(**WITH_KEYS[options]), {}, []
+
+        async def work(ctx):
+            key = (ctx.task, ctx.schedule_id) if ctx.lease.key == ctx.task else ctx.lease.key
+            tokens.setdefault(key, []).append(ctx.lease.token)
+            instants.append((ctx.scheduled_at, ctx.schedule_id, ctx.trigger.source))
+            await asyncio.sleep(20)
+
+        fleet.tasks["a"] = Task(work, None if way in ("stored", "one-offs") else MINUTELY)
+        await until(seconds=50)
+        victim = fleet.replica()
+        if way == "stored":
+            await victim.handler.schedules.put("a", "each", MINUTELY)
+        for minute in (1, 2) if way == "one-offs" else ():
+            await victim.handler.schedules.put("a", minute, at(minutes=minute))
+        if way in ("in code", "stored", "one-offs"):
+            victim.serve()
+        await until(seconds=59)
+        happened = go_silent(victim.link, write_number, 70)
+        await until(minutes=1)
+        calls = {
+            "tick": victim.send,
+            "fire": lambda: asyncio.create_task(victim.handler.fire("a", env=victim)),
+            "rerun": lambda: asyncio.create_task(victim.handler.rerun("a", at(), env=victim)),
+        }
+        call = calls[way]() if way in calls else asyncio.sleep(0)
+        await until(seconds=90)
+        was_interrupted.append(bool(happened))
+        fleet.serve()
+        await until(minutes=3.9)
+        await asyncio.gather(call, return_exceptions=True)
+
+        assert all(each == sorted(set(each)) for each in tokens.values()), write_number
+        assert len(set(instants)) == len(instants) >= 1, write_number
+        if way not in ("fire", "rerun"):
+            has_run = at(minutes=1) in (instant for instant, *_ in instants)
+            assert has_run or any(minute == 1 for _, minute, *_ in fleet.news), write_number
+        await fleet.stop()
+
+    for write_number in range(1, 100):
+        silent_after(write_number)
+        if not was_interrupted[-1]:
+            break
+    assert 1 < write_number < 99
