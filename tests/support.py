@@ -10,6 +10,7 @@ import textwrap
 import threading
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from itertools import count
 from typing import NamedTuple
 
 from cronroute import CronHandler, RunIncomplete, Task, Tick, with_error_reporting
@@ -109,7 +110,7 @@ class Link:
     def __init__(self, store=None):
         self.store = store or MemoryStore()
         self.keep = self.store.keep
-        self.down = self.hangs = False
+        self.down = self.hangs = self.is_stalled = False
         self.replies_to_lose = 0
         self.down_after_write = False
         self.calls = 0
@@ -117,7 +118,7 @@ class Link:
     async def _call(self, method, argument):
         self.calls += 1
         await asyncio.sleep(3600 if self.hangs else 0)
-        if self.down:
+        if self.down or self.is_stalled:
             raise ConnectionError("connection refused")
         return await method(argument)
 
@@ -148,6 +149,37 @@ class Forgetful(Link):
         self.replies_to_lose = self._writes_before_loss == 0
         self._writes_before_loss -= 1
         return await super().write(changes)
+
+
+STALLS = ["late reply", "late loss of the reply", "late write", "write after its error"]
+
+
+def stall(link, fault, seconds, write_number=1):
+    """Hold up one write, as a frozen process or a bad network does. The link is down meanwhile.
+
+    Returns a list that is no longer empty once that has begun.
+    """
+    write, numbers, happened = link.write, count(1), []
+
+    async def held_up(changes):
+        made = await link.store.write(changes) if "reply" in fault else None
+        link.is_stalled = fault != "write after its error"
+        await asyncio.sleep(seconds)
+        link.is_stalled = False
+        return await link.store.write(changes) if made is None else made
+
+    async def stalling(changes):
+        if link.down or link.is_stalled or next(numbers) != write_number:
+            return await write(changes)
+        happened.append(asyncio.create_task(held_up(changes)))
+        if fault != "write after its error":
+            made = await asyncio.shield(happened[0])
+        if fault in ("late reply", "late write"):
+            return made
+        raise ConnectionError("connection reset")
+
+    link.write, link.call_limit = stalling, 2 * seconds
+    return happened
 
 
 def script(folder, source, name="app.py"):

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from cronroute import Task, with_jitter, with_lock
-from tests.support import MINUTELY, Fleet, at, leftovers, own_link, until, virtual
+from tests.support import MINUTELY, STALLS, Fleet, at, leftovers, own_link, stall, until, virtual
 
 OPTIONS = {
     "plain": {},
@@ -90,36 +90,15 @@ def test_each_instant_runs_at_most_once_and_what_did_not_is_announced(when, opti
     assert 3 < write_number < 99
 
 
-def go_silent(link, write_number, seconds):
-    """This write is made, but its reply is lost, and the link is down until that is noticed.
-
-    A process that is frozen there sees the same. Returns a list that is then no longer empty.
-    """
-    write, numbers, happened = link.write, count(1), []
-    link.call_limit = 2 * seconds
-
-    async def unanswered(changes):
-        made = await write(changes)
-        if next(numbers) == write_number:
-            happened.append(True)
-            link.down = True
-            await asyncio.sleep(seconds)
-            link.down = False
-            raise ConnectionError("connection reset")
-        return made
-
-    link.write = unanswered
-    return happened
-
-
+@pytest.mark.parametrize("fault", STALLS)
 @pytest.mark.parametrize("options", WITH_KEYS)
 @pytest.mark.parametrize("way", ["in code", "stored", "one-offs", "tick", "fire", "rerun"])
-def test_no_run_starts_on_a_lease_that_was_taken_while_a_reply_was_awaited(way, options, caplog):
+def test_no_run_starts_on_a_lease_that_was_taken_during_a_write(way, options, fault, caplog):
     caplog.set_level(logging.CRITICAL)
     was_interrupted = []
 
     @virtual
-    async def silent_after(write_number):
+    async def stalled_at(write_number):
         fleet, tokens, instants = Fleet(**WITH_KEYS[options]), {}, []
 
         async def work(ctx):
@@ -138,7 +117,7 @@ def test_no_run_starts_on_a_lease_that_was_taken_while_a_reply_was_awaited(way, 
         if way in ("in code", "stored", "one-offs"):
             victim.serve()
         await until(seconds=59)
-        happened = go_silent(victim.link, write_number, 70)
+        happened = stall(victim.link, fault, 70, write_number)
         await until(minutes=1)
         calls = {
             "tick": victim.send,
@@ -156,11 +135,12 @@ def test_no_run_starts_on_a_lease_that_was_taken_while_a_reply_was_awaited(way, 
         assert len(set(instants)) == len(instants) >= 1, write_number
         if way not in ("fire", "rerun"):
             has_run = at(minutes=1) in (instant for instant, *_ in instants)
-            assert has_run or any(minute == 1 for _, minute, *_ in fleet.news), write_number
+            is_announced = any(minute == 1 for _, minute, *_ in fleet.news)
+            assert has_run or is_announced or (1, "skipped") in await fleet.past(), write_number
         await fleet.stop()
 
     for write_number in range(1, 100):
-        silent_after(write_number)
+        stalled_at(write_number)
         if not was_interrupted[-1]:
             break
     assert 1 < write_number < 99

@@ -5,12 +5,15 @@ import logging
 import os
 import random
 from collections import Counter
+from itertools import compress
 
 import pytest
 
 from cronroute import CronHandler, Event, LockLost, RunIncomplete, Task, with_jitter, with_lock
+from cronroute.fleet.format import TaskRows
 from cronroute.stores import MemoryStore
 from tests.support import (
+    STALLS,
     START,
     Fleet,
     Link,
@@ -19,6 +22,7 @@ from tests.support import (
     leftovers,
     offset_of,
     own_link,
+    stall,
     tick,
     until,
     virtual,
@@ -101,7 +105,8 @@ class Trial:
         self.is_ticked = seed % 3 == 2
         self.fleet = Fleet(concurrency=chance.choice([None, 1, 2, 4]), driven_by=[self.DRIVER])
         self.began, self.ended, self.running, self.overlaps = Counter(), Counter(), {}, []
-        self.up = []
+        self.up, self.starts_on_record = [], set()
+        self._write, self.fleet.store.write = self.fleet.store.write, self.write
 
         def add(name, every=None, middleware=(), **options):
             jitter = [with_jitter(8)] * (chance.random() < 0.4)
@@ -118,6 +123,12 @@ class Trial:
         add("rare", self.RARE)
         for name in ("key1", "key2"):
             add(name, 60, [with_lock(own_link, key="key", wait=chance.choice([0, 40]))])
+
+    async def write(self, changes):
+        made = await self._write(changes)
+        rows = (row for change in compress(changes, made) for row in change.put.items())
+        self.starts_on_record.update(key for key, value in rows if '"started"' in (value or ""))
+        return made
 
     async def work(self, ctx):
         is_event = isinstance(ctx.trigger, Event)
@@ -155,7 +166,9 @@ class Trial:
                 replica.send(tick(self.DRIVER, seconds=second))
 
     async def run_one_machine(self):
-        faults = ["stop", "kill", *("down", "hangs", "down_after_write") * self.loses_store]
+        faults = ["stop", "kill"]
+        if self.loses_store:
+            faults += ["down", "hangs", "down_after_write", *STALLS]
         replica = self.start_replica()
         while elapsed() < self.LENGTH:
             # Faults come mostly just after an instant, when there is work to lose.
@@ -165,6 +178,8 @@ class Trial:
             if fault in ("stop", "kill"):
                 self.up.remove(replica)
                 await getattr(replica, fault)()
+            elif fault in STALLS:
+                stall(replica.link, fault, self.chance.uniform(1, 50), self.chance.randint(1, 3))
             else:
                 setattr(replica.link, fault, True)
             await asyncio.sleep(self.chance.uniform(1, 50))
@@ -199,6 +214,9 @@ class Trial:
     def with_status(self, *statuses):
         return {run for run, status in self.recorded.items() if status in statuses}
 
+    def start_was_committed(self, run):
+        return TaskRows(run[0]).run(int(START.timestamp() + run[1])) in self.starts_on_record
+
     def group_began(self, run):
         task, instant = run
         return any(self.began[name, instant] for name in ((task,), self.GROUP)[task in self.GROUP])
@@ -222,11 +240,10 @@ async def test_the_promises_hold_with_any_mix_of_options(seed, caplog):
         ("ship", str(n)) for n in range(10)
     }
 
-    # What never started is not lost. A start whose reply was lost does count as one.
+    # What never started is not lost. A start whose reply was lost or late does count as one.
     missed = trial.with_status("missed")
-    assert [
-        run for run in missed if run[0] in ("rare", "every") and run[1] < trial.CALM - 120
-    ] == []
+    owed = [run for run in missed if run[0] in ("rare", "every") and run[1] < trial.CALM - 120]
+    assert [r for r in owed if not (trial.loses_store and trial.start_was_committed(r))] == []
     if not trial.loses_store:
         assert [r for r in trial.with_status("lost", "cancelled") if not trial.group_began(r)] == []
         assert [run for run, times in trial.ended.items() if times > 1 and run[0] == "ship"] == []
