@@ -1,4 +1,4 @@
-"""A replica dies, is stopped or loses a reply at each of its writes in turn."""
+"""A replica dies, is stopped, stalls or loses a reply at each of its writes in turn."""
 
 import asyncio
 import logging
@@ -16,7 +16,11 @@ OPTIONS = {
     "jitter": {"middleware": [with_jitter(5)]},
     "shared key": {"middleware": [with_lock(own_link, key="db", wait="2m")]},
 }
-WITH_KEYS = OPTIONS | {"key in the claim": {"middleware": [with_lock(own_link, key="db")]}}
+LEASES = {
+    "taken with the claim": [],
+    "taken at the start": [with_jitter(5)],
+    "a shared key too": [with_lock(own_link, key="db")],
+}
 
 
 def interrupt(replica, fault, write_number):
@@ -91,15 +95,15 @@ def test_each_instant_runs_at_most_once_and_what_did_not_is_announced(when, opti
 
 
 @pytest.mark.parametrize("fault", STALLS)
-@pytest.mark.parametrize("options", WITH_KEYS)
+@pytest.mark.parametrize("leases", LEASES)
 @pytest.mark.parametrize("way", ["in code", "stored", "one-offs", "tick", "fire", "rerun"])
-def test_no_run_starts_on_a_lease_that_was_taken_during_a_write(way, options, fault, caplog):
+def test_no_run_starts_on_a_lease_that_was_taken_during_a_write(way, leases, fault, caplog):
     caplog.set_level(logging.CRITICAL)
     was_interrupted = []
 
     @virtual
     async def stalled_at(write_number):
-        fleet, tokens, instants = Fleet(**WITH_KEYS[options]), {}, []
+        fleet, tokens, instants = Fleet(middleware=LEASES[leases]), {}, []
 
         async def work(ctx):
             key = (ctx.task, ctx.schedule_id) if ctx.lease.key == ctx.task else ctx.lease.key
